@@ -1,0 +1,1 @@
+"""Times einloom beside its peers. docs/performance.md gives the method."""

@@ -1,0 +1,48 @@
+"""One library's process. It prepares a case, hands back the result, and times it on request."""
+
+import statistics
+import time
+import traceback
+import warnings
+
+import numpy as np
+
+from benchmarks.cases import all_cases
+
+
+def _arrays(result):
+    if isinstance(result, tuple | list):
+        return [array for each in result for array in _arrays(each)]
+    return [np.array(result.detach().numpy() if hasattr(result, "requires_grad") else result)]
+
+
+def _seconds(call, budget):
+    """The median time of a call, from batches that each take about a millisecond."""
+    started, calls = time.perf_counter(), 0
+    while not calls or time.perf_counter() - started < 0.03:  # this also wakes the threads
+        call()
+        calls += 1
+    count, samples = max(calls // 30, 1), []
+    while len(samples) < 2 or time.perf_counter() - started < budget:
+        before = time.perf_counter()
+        for _ in range(count):
+            call()
+        samples.append((time.perf_counter() - before) / count)
+    return statistics.median(samples)
+
+
+def serve(pipe, seed):
+    warnings.simplefilter("ignore")
+    cases, calls = {case.name: case for case in all_cases(seed)}, {}
+    while request := pipe.recv():
+        action, name, runner = request
+        case = cases[name]
+        try:
+            if action == "prepare":
+                calls = {key: call for key, call in calls.items() if key[0] == name}
+                call = calls[name, runner] = case.runners[runner](*case.arrays(seed))
+                pipe.send([] if case.measured else _arrays([call(), call()] if name.startswith("train") else call()))
+            else:
+                pipe.send(calls[name, runner]() if case.measured else _seconds(calls[name, runner], 0.25))
+        except Exception:
+            pipe.send(RuntimeError(traceback.format_exc(limit=-3)))

@@ -1,0 +1,43 @@
+"""Tensors as index formulas: differentiated, fused and compiled to machine code through LLVM."""
+
+from einloom import nn as nn
+from einloom import optim as optim
+from einloom import random as random
+from einloom.core.autodiff import grad as grad
+from einloom.core.autodiff import jvp as jvp
+from einloom.core.autodiff import value_and_grad as value_and_grad
+from einloom.core.autodiff import vjp as vjp
+from einloom.core.convert import from_dlpack as from_dlpack
+from einloom.core.explain import explain as explain
+from einloom.core.formula import broadcast_shapes as broadcast_shapes
+from einloom.core.formula import result_type as result_type
+from einloom.core.jit import jit as jit
+from einloom.core.tensor import Tensor as Tensor
+from einloom.core.tensor import TraceError as TraceError
+from einloom.ir import dtype as _dtypes
+from einloom.ir.dtype import promote_types as promote_types
+from einloom.nn.module import param as param
+from einloom.notation.einsum import *
+from einloom.notation.parse import NotationError as NotationError
+from einloom.ops import methods as _methods  # noqa: F401
+from einloom.ops.activation import *
+from einloom.ops.create import *
+from einloom.ops.join import *
+from einloom.ops.linalg import *
+from einloom.ops.logic import *
+from einloom.ops.pointwise import *
+from einloom.ops.random import *
+from einloom.ops.reduce import *
+from einloom.ops.view import *
+from einloom.runtime.cache import cache_info as cache_info
+from einloom.runtime.threads import get_num_threads as get_num_threads
+from einloom.runtime.threads import set_num_threads as set_num_threads
+
+__version__ = "0.1.0"
+
+dtype = _dtypes.DType
+bool = _dtypes.bool_
+uint8, uint32, uint64 = _dtypes.uint8, _dtypes.uint32, _dtypes.uint64
+int8, int16, int32, int64 = _dtypes.int8, _dtypes.int16, _dtypes.int32, _dtypes.int64
+float16, bfloat16, float32, float64 = _dtypes.float16, _dtypes.bfloat16, _dtypes.float32, _dtypes.float64
+half, float, double, int, long = float16, float32, float64, int32, int64

@@ -1,0 +1,1 @@
+"""Graph to plan. `pipeline.py` lists the passes in order."""

@@ -1,0 +1,105 @@
+"""Turns ordered groups into the steps of a plan, and gives every buffer its place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from einloom.compiler.group import Unit
+from einloom.compiler.lift import lift
+from einloom.compiler.localise import Tiled, localise
+from einloom.compiler.memory import pack
+from einloom.compiler.plan import Carry, Check, Cursor, Launch, Place, Plan, Repeat
+from einloom.compiler.schedule import choose_schedule
+from einloom.compiler.stage import Iteration, Program, nbytes, new_buffer
+from einloom.compiler.target import Target
+from einloom.compiler.tiling import Group, alone
+from einloom.ir.dtype import uint8
+from einloom.ir.graph import Node, Scan
+
+Locate = Callable[[Node], Place]
+
+
+@dataclass
+class _Pending:
+    """A step that waits for the places of the buffers in `sizes`."""
+
+    sizes: dict[Node, int]
+    scratch: int
+    build: Callable[[Locate], Launch | Check | Repeat]
+
+
+def _scratch_offsets(tiled: Tiled) -> tuple[dict[Node, int], int]:
+    uses = [[*local.stage.reads, *local.stage.writes] for local in tiled.body]
+    # Packed panels outlive the task, and a reduction's state outlives the step.
+    lasting = [node for local in tiled.prologue for node in local.stage.writes]
+    lasting += [node for local in tiled.body for node in local.stage.writes if node in local.stage.reads]
+    return pack([lasting, *uses, lasting], {memory: nbytes(memory) for memory in tiled.scratch})
+
+
+def _launches(group: Group, program: Program, outside: set[Node], target: Target) -> Iterator[_Pending]:
+    tiled = localise(group, program.strides, outside, target)
+    kernel, memories, params = lift(tiled, target)
+    offsets, scratch = _scratch_offsets(tiled)
+
+    def build(locate: Locate) -> Launch:
+        pointers = [Place(0, offsets[each]) if each in offsets else locate(each.buffer) for each in memories]
+        return Launch(kernel, tuple(pointers), tuple(params), tiled.tasks, tiled.cycles)
+
+    yield _Pending({each.buffer: nbytes(each) for each in memories if each not in offsets}, scratch, build)
+    for stage in tiled.finish:
+        yield from _launches(alone(stage, choose_schedule(stage, program.strides, target)), program, outside, target)
+
+
+def _repeat(step: Iteration, body: Plan) -> _Pending:
+    scan, carries = step.scan, step.scan.carries
+    spares = [new_buffer(node.shape, node.dtype) for node in step.writes[:carries]]
+    arena = new_buffer([body.arena], uint8)
+
+    def build(locate: Locate) -> Repeat:
+        def rows(node: Node) -> Cursor:
+            (base, offset), size = locate(node), nbytes(node) // scan.length
+            return Cursor(Place(base, offset + nbytes(node) - size), -size) if scan.reverse else Cursor(locate(node), size)
+
+        states = [Carry(*map(locate, buffers)) for buffers in zip(step.reads, step.writes, spares)]
+        inputs = [rows(node) if place in scan.rows else Cursor(locate(node), 0) for place, node in enumerate(step.reads)]
+        outputs = tuple(map(rows, step.writes[carries:]))
+        return Repeat(body, scan.length, tuple(states), tuple(inputs[carries:]), outputs, locate(arena))
+
+    return _Pending({node: nbytes(node) for node in (*step.reads, *step.writes, *spares, arena)}, body.scratch, build)
+
+
+def _check(node: Node, number: int) -> _Pending:
+    return _Pending({node: nbytes(node)}, 0, lambda locate: Check(locate(node), number))
+
+
+def assemble(
+    program: Program,
+    units: Sequence[Unit],
+    homes: Mapping[Node, Node],
+    inputs: Sequence[Node],
+    results: Sequence[Node],
+    target: Target,
+    compile_body: Callable[[Scan], Plan],
+) -> Plan:
+    outside = {node for unit in units for node in unit.reads} | program.visible | set(homes.values()) | set(homes)
+    checks = {node: number for number, node in enumerate(program.checks)}
+    pending: list[_Pending] = []
+    for unit in units:
+        if isinstance(unit, Iteration):
+            pending.append(_repeat(unit, compile_body(unit.scan)))
+        else:
+            pending += _launches(unit, program, outside, target)
+        pending += [_check(node, checks[node]) for node in unit.writes if node in checks]
+
+    bases = {homes.get(node, node): base for base, node in enumerate([*inputs, *results])}
+    sizes = {homes.get(node, node): size for step in pending for node, size in step.sizes.items()}
+    uses = [[homes.get(node, node) for node in step.sizes] for step in pending]
+    offsets, arena = pack(uses, {node: size for node, size in sizes.items() if node not in bases})
+
+    def locate(node: Node) -> Place:
+        home = homes.get(node, node)
+        return Place(bases[home], 0) if home in bases else Place(len(inputs) + len(results), offsets[home])
+
+    scratch = max((step.scratch for step in pending), default=0)
+    return Plan(tuple(step.build(locate) for step in pending), len(inputs), len(results), arena, scratch)

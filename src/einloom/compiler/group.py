@@ -1,0 +1,132 @@
+"""Gathers stages into kernels, so that what passes between them stays in cache and needs no full-size buffer.
+
+Two groups merge along the axes that every load between them reads unchanged. A pairwise intermediate that would
+still cross between kernels is computed again inside each kernel that reads it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from einloom.compiler.dag import Dag
+from einloom.compiler.schedule import Schedule, choose_schedule
+from einloom.compiler.stage import Iteration, Program, Stage, Step, nbytes, new_buffer
+from einloom.compiler.target import Target
+from einloom.compiler.tiling import Group, Shared, Tiler, alone
+from einloom.ir.expr import Expr, Load
+from einloom.ir.graph import Node
+from einloom.ir.index import volume
+from einloom.ir.rewrite import Rewriter
+
+MAX_STAGES = 16
+Unit = Group | Iteration
+
+
+def _pairwise(program: Program, schedules: dict[Stage, Schedule], target: Target) -> set[Node]:
+    """The large buffers that are much larger than what they are computed from, and cheap to compute."""
+    found: set[Node] = set()
+    for stage, schedule in schedules.items():
+        size = volume(stage.axes)
+        spans = [access.span for access in schedule.accesses if not access.is_store]
+        if schedule.panels:
+            sides = [sum(access.span for access in side) for side in (schedule.panels, schedule.broadcast)]
+            expands = size >= 4 * sum(sides) and volume(stage.over) <= 256
+            expands &= min(sides) >= 128 * volume(stage.over)
+        else:
+            follows = any(load.source in found and load.source.size == size for load in stage.loads)
+            expands = follows or (len(spans) > 1 and size >= 64 * max(spans))
+        if expands and not stage.updates:
+            found.update(node for node in stage.writes if nbytes(node) > target.level2)
+    return found - program.visible
+
+
+def _common_axes(first: Group, second: Group) -> list[Shared]:
+    stores = {each.target: (stage, each) for stage in first.stages for each in stage.stores}
+    edges = [(*stores[load.source], stage, load) for stage in second.stages for load in stage.loads if load.source in stores]
+
+    def aligned(early: Shared, late: Shared) -> bool:
+        return all(
+            early[writer].extent == late[reader].extent
+            and any(w.atom is early[writer] and r.atom is late[reader] for w, r in zip(store.index, load.index))
+            for writer, store, reader, load in edges
+        )
+
+    found, taken = [], set()
+    for early in first.shared:
+        for place, late in enumerate(second.shared):
+            if place not in taken and aligned(early, late):
+                found.append({**early, **late})
+                taken.add(place)
+                break
+    return found
+
+
+def _merged(first: Group, second: Group, via: Node, pairwise: bool, target: Target) -> Group | None:
+    if len(first.stages) + len(second.stages) > MAX_STAGES:
+        return None
+    if (first.has_panels or second.has_panels) and nbytes(via) <= target.level2 // 2:
+        return None  # it stays in cache anyway, and a product prefers its own tiles
+    merged = Group({**first.schedules, **second.schedules}, _common_axes(first, second))
+    tiler = Tiler(merged, target)
+    alone = min(Tiler(max(first, second, key=lambda group: group.cycles), target).most_tasks(), tiler.wanted, 8)
+    if not merged.shared or tiler.most_tasks() < alone:
+        return None
+    return merged if tiler.footprint(smallest=True) <= target.level2 * (64 if pairwise else 1) else None
+
+
+def _gather(program: Program, schedules: dict[Stage, Schedule], pairwise: set[Node], target: Target) -> list[Unit]:
+    dag: Dag[Unit] = Dag(alone(step, schedules[step]) if isinstance(step, Stage) else step for step in program.steps)
+    apart = {*program.checks, *(stage.updates for stage in schedules)}
+    movable = [stage for stage in schedules if not stage.updates and apart.isdisjoint(stage.writes)]
+    written = {node for stage in movable for node in stage.writes}
+    edges = [(node, stage) for stage in movable for node in stage.reads if node in written]
+    edges.sort(key=lambda edge: -nbytes(edge[0]))
+    refused = set()
+    for _ in range(3):  # a merge can clear the way for one that came before it
+        for node, reader in edges:
+            first, second = dag.writer[node], dag.writer[reader.writes[0]]
+            assert isinstance(first, Group) and isinstance(second, Group)
+            if first is second or (first, second) in refused or dag.separated(first, second):
+                continue
+            if merged := _merged(first, second, node, node in pairwise, target):
+                dag.merge(first, second, merged)
+            else:
+                refused.add((first, second))
+    return dag.items()
+
+
+def _recomputed(program: Program, units: Sequence[Unit], pairwise: set[Node]) -> Program:
+    """The program in which each group has its own copy of the stages behind the pairwise buffers it reads."""
+    writer = {node: step for step in program.steps for node in step.writes if isinstance(step, Stage)}
+    strides = dict(program.strides)
+    steps: list[Step] = []
+    for unit in units:
+        if isinstance(unit, Iteration):
+            steps.append(unit)
+            continue
+        copies: dict[Node, Node] = {node: node for node in unit.writes}
+
+        def private(load: Load, copies: dict[Node, Node] = copies) -> Expr:
+            if load.source in pairwise and load.source not in copies:
+                original = writer[load.source]
+                for node in original.writes:
+                    copies[node] = new_buffer(node.shape, node.dtype)
+                    if node in strides:
+                        strides[copies[node]] = strides[node]
+                steps.append(original.rewritten(Rewriter(on_load=private)))
+            return Load(copies.get(load.source, load.source), load.index)
+
+        for stage in unit.stages:
+            steps.append(stage.rewritten(Rewriter(on_load=private)))
+    return replace(program, strides=strides).pruned(steps)
+
+
+def form_groups(program: Program, target: Target, recompute: bool = True) -> tuple[Program, list[Unit]]:
+    stages = [step for step in program.steps if isinstance(step, Stage)]
+    schedules = {stage: choose_schedule(stage, program.strides, target) for stage in stages}
+    pairwise = _pairwise(program, schedules, target)
+    units = _gather(program, schedules, pairwise, target)
+    if recompute and any(not pairwise.isdisjoint(unit.reads) for unit in units if isinstance(unit, Group)):
+        return form_groups(_recomputed(program, units, pairwise), target, recompute=False)
+    return program, units

@@ -1,0 +1,224 @@
+"""Graph to stages: decides which nodes get memory, and substitutes the rest into their consumers.
+
+Guarantees that each stage has at most one reduction, that no division remains which splitting an axis would
+remove, and that every load inside a looked-up index is in bounds wherever it is evaluated.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from einloom.compiler.stage import Iteration, Program, Stage, Step, Store, copy_stage, new_buffer, stage, store
+from einloom.ir import expr as ex
+from einloom.ir import graph
+from einloom.ir.expr import Apply, Expr, Guard, Load, Reduce
+from einloom.ir.graph import Formula, Input, Node, Result, Scan, Scatter
+from einloom.ir.index import (
+    Atom,
+    Axis,
+    Index,
+    Lookup,
+    clamp,
+    find_split,
+    fixed,
+    indices,
+    make_axes,
+    next_id,
+    ravel,
+    volume,
+)
+from einloom.ir.rewrite import Rewriter, all_indices, moved, split, substitute
+
+MAX_DEPTH = 48  # nested operations in one stage; this also bounds recursion
+MAX_SIZE = 160  # operations in one stage
+MAX_USES = 16
+EXPANSION = 8  # a node this much larger than its sources is recomputed, never stored
+
+
+@dataclass(frozen=True)
+class _Use:
+    """A stage that evaluates a node, `count` times in all."""
+
+    root: Node
+    index: tuple[Index, ...]
+    count: int
+
+
+def _exprs(node: Node) -> tuple[Expr, ...]:
+    return (node.expr,) if isinstance(node, Formula) else node.exprs if isinstance(node, Scatter) else ()
+
+
+def _height(exprs: Sequence[Expr]) -> int:
+    heights: dict[Expr, int] = {}
+    for expr in ex.walk(exprs):
+        heights[expr] = 1 + max((heights[child] for child in expr.children), default=-1)
+    return max(1, *heights.values()) if heights else 1
+
+
+def _is_pointwise(node: Node) -> bool:
+    return isinstance(node, Formula) and not isinstance(node.expr, Reduce)
+
+
+def _worth_inlining(node: Formula, uses: Sequence[_Use], weight: int) -> bool:
+    parts = ex.walk([node.expr])
+    reused = any(use.count > node.size for use in uses)
+    if not ex.cost([node.expr]):
+        plain = all(index.is_affine for index in all_indices([node.expr]))
+        return not reused or (plain and not any(isinstance(part, Guard) for part in parts))
+    if node.size == 1:
+        return len({use.root for use in uses}) == 1 or len(parts) <= 4
+    return sum(use.count for use in uses) <= node.size or (not reused and node.size >= EXPANSION * weight)
+
+
+def _choose_stored(order: list[Node], pinned: set[Node]) -> set[Node]:
+    weight: dict[Node, int] = {}
+    for node in order:
+        largest = max((weight[source] for source in node.sources), default=0)
+        weight[node] = min(node.size, largest) if _is_pointwise(node) else node.size
+
+    stored = set()
+    uses: dict[Node, dict[_Use, None]] = {node: {} for node in order}
+    depth = dict.fromkeys(order, 0)
+    size: dict[Node, int] = {}
+    for node in reversed(order):
+        exprs, own = _exprs(node), list(uses.pop(node))
+        height, parts = _height(exprs), len(ex.walk(exprs))
+        if (
+            isinstance(node, Formula)
+            and _is_pointwise(node)
+            and node not in pinned
+            and depth[node] + height <= MAX_DEPTH
+            and (not node.sources or (len(own) <= MAX_USES and all(size[use.root] <= MAX_SIZE for use in own)))
+            and _worth_inlining(node, own, weight[node])
+        ):
+            for use in own:
+                size[use.root] += parts - 1
+            contexts = [(use.root, Rewriter(moved(node.axes, use.index)), use.count) for use in own]
+            height += depth[node]
+        else:
+            stored.add(node)
+            size[node] = parts
+            axes = node.axes if isinstance(node, Formula | Scatter) else ()
+            over = exprs[0].over if exprs and isinstance(exprs[0], Reduce) else ()
+            contexts = [(node, Rewriter(), volume(axes + over))]
+        for load in ex.loads(exprs):
+            depth[load.source] = max(depth[load.source], height)
+            for root, to, count in contexts:
+                uses[load.source][_Use(root, to.indices(load.index), count)] = None
+        if isinstance(node, Scatter):  # its base is copied by a stage of its own
+            uses[node.base][_Use(node, (), node.size)] = None
+    return stored
+
+
+class _SafeLookups(Rewriter):
+    """Clamps the loads inside lookups, so that a condition can be evaluated without the others' protection."""
+
+    def atom(self, atom: Atom) -> Index:
+        if not isinstance(atom, Lookup):
+            return super().atom(atom)
+
+        def clamped(load: Load) -> Expr:
+            return load.source[[clamp(i, fixed(extent - 1)) for i, extent in zip(load.index, load.source.shape)]]
+
+        return Lookup(Rewriter(on_load=clamped)(atom.expr)).index
+
+
+class _Expander(Rewriter):
+    def rebuild(self, expr: Expr) -> Expr:
+        if isinstance(expr, Apply) and expr.op == "detach":
+            return self(expr.operands[0])
+        return super().rebuild(expr)
+
+
+def rounded(value: Expr, node: Node) -> Expr:
+    """`value` as a load would find it, once stored in `node`."""
+    if node.dtype is value.dtype or (isinstance(value, Load) and value.source.dtype is node.dtype):
+        return value
+    return value.cast(node.dtype).cast(value.dtype)
+
+
+def _distinct(index: Index) -> list[Axis]:
+    """The axes that `index` alone tells apart."""
+    varying = [(atom, abs(scale)) for atom, scale in index.terms if atom.axes]
+    reach = 0
+    for atom, scale in sorted(varying, key=lambda term: term[1]):
+        if not isinstance(atom, Axis) or scale <= reach:
+            return []
+        reach += scale * atom.high
+    return [atom for atom, _ in varying if isinstance(atom, Axis)]
+
+
+def _finished(made: Stage) -> Stage:
+    def every_index() -> list[Index]:
+        return all_indices(made.exprs) + [index for each in made.stores for index in each.index + each.conditions]
+
+    while found := find_split(every_index()):
+        made = made.rewritten(split(*found, next_id(made.axes + made.over)))
+    if any(index.lookups for index in every_index()):
+        made = made.rewritten(_SafeLookups())
+    if made.updates:
+        (only,) = made.stores
+        distinct = [axis for index in (*only.index, ravel(only.index, only.target.shape)) for axis in _distinct(index)]
+        made = replace(made, ordered=tuple(axis for axis in made.axes if axis not in distinct))
+    return made
+
+
+def inline(outputs: Sequence[Node], checks: Sequence[Node]) -> Program:
+    roots = graph.replace([*checks, *outputs], {}, keep_variables=False)
+    order = graph.topological(roots)
+    scanned = {operand for node in order if isinstance(node, Scan) for operand in node.operands}
+    stored = _choose_stored(order, {*roots, *scanned})
+
+    buffers: dict[Node, Node] = {}
+    inlined: dict[Node, Expr] = {}
+    steps: list[Step] = []
+    siblings: dict[tuple[object, ...], int] = {}
+
+    def read(load: Load) -> Expr:
+        source = load.source
+        if source in buffers:
+            return buffers[source][load.index]
+        assert isinstance(source, Formula)
+        return substitute(inlined[source], source.axes, load.index)
+
+    expand = _Expander(on_load=read)
+    for node in order:
+        if isinstance(node, Input):
+            buffers[node] = node
+        elif isinstance(node, Formula) and node not in stored:
+            inlined[node] = rounded(expand(node.expr), node)
+        elif isinstance(node, Formula):
+            buffers[node] = new_buffer(node.shape, node.dtype)
+            written = store(buffers[node], indices(node.axes), expand(node.expr))
+            key = (node.axes, written.value.pick(0)) if isinstance(written.value, Reduce) else (node,)
+            if key in siblings:  # another field of the same reduction
+                sibling = steps[siblings[key]]
+                assert isinstance(sibling, Stage)
+                steps[siblings[key]] = stage(node.axes, *sibling.stores, written)
+            elif node.size:
+                siblings[key] = len(steps)
+                steps.append(stage(node.axes, written))
+        elif isinstance(node, Scatter):
+            before, buffers[node] = new_buffer(node.shape, node.dtype), new_buffer(node.shape, node.dtype)
+            axes = make_axes(node.shape)
+            steps.append(stage(axes, store(before, indices(axes), expand(node.base[indices(axes)]))))
+            index, conditions = expand.indices(node.index), expand.indices(node.conditions)
+            written = Store(buffers[node], index, expand(node.value), conditions, node.accumulate)
+            steps.append(Stage(node.axes, (written,), before))
+        elif isinstance(node, Scan):
+            results: list[Node] = [new_buffer(result.shape, result.dtype) for result in node.results]
+            buffers.update(zip(node.results, results))
+            steps.append(Iteration(node, [buffers[operand] for operand in node.operands], results))
+        else:
+            assert isinstance(node, Result)
+
+    finals: dict[Node, None] = {}
+    for root in roots:
+        final = buffers[root]
+        if isinstance(final, Input) or final in finals:  # every result has memory of its own
+            final = new_buffer(root.shape, root.dtype)
+            steps += [copy_stage(buffers[root], final)] * bool(root.size)
+        finals[final] = None
+    program = Program((), tuple(finals)[len(checks) :], tuple(finals)[: len(checks)])
+    return program.pruned(_finished(step) if isinstance(step, Stage) else step for step in steps)

@@ -1,0 +1,109 @@
+"""Lets a new value of an array take the memory of the old one, and puts the kernels in their final order.
+
+Guarantees that every reader of the old value runs first, and that each index check runs before every write to
+an input that the check does not depend on.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from einloom.compiler.dag import Dag
+from einloom.compiler.group import Unit
+from einloom.compiler.schedule import choose_schedule
+from einloom.compiler.stage import Program, address, copy_stage
+from einloom.compiler.target import Target
+from einloom.compiler.tiling import Group, alone
+from einloom.ir.expr import Load
+from einloom.ir.graph import Input, Node
+
+
+class _Memory:
+    """`home` maps a buffer to the one whose memory it shares, and `latest` maps that to its last value."""
+
+    def __init__(self, program: Program, units: Sequence[Unit]) -> None:
+        self.program = program
+        self.visible = program.visible
+        self.dag: Dag[Unit] = Dag(units)
+        self.readers: dict[Node, list[Unit]] = defaultdict(list)
+        for unit in units:
+            for node in unit.reads:
+                self.readers[node].append(unit)
+        self.home: dict[Node, Node] = {}
+        self.latest: dict[Node, Node] = {}
+
+    def share(self, new: Node, old: Node) -> None:
+        self.home[new] = home = self.home.get(old, old)
+        self.latest[home] = new
+
+    def vacate(self, old: Node, writer: Unit) -> bool:
+        """Orders all other uses of `old` before `writer`, if that is possible."""
+        home = self.home.get(old, old)
+        users = [*self.readers[old], *([self.dag.writer[old]] if old in self.dag.writer else [])]
+        if self.latest.get(home, home) is not old or old in self.visible:
+            return False
+        if not all(user is writer or self.dag.require(user, writer) for user in users):
+            return False
+        if isinstance(home, Input):
+            for check in self.program.checks:
+                self.dag.require(self.dag.writer[check], writer)
+        return True
+
+    def copied(self, new: Node) -> Node | None:
+        """The buffer that `new` is an exact copy of, in the same layout."""
+        unit = self.dag.writer[new]
+        if isinstance(unit, Group) and len(unit.stages) == 1 and unit.stages[0].is_copy:
+            (only,) = unit.stages[0].stores
+            old = only.value
+            assert isinstance(old, Load)
+            same = address(old, self.program.strides) is address(only.place, self.program.strides)
+            if same and old.source.size == new.size and old.source.dtype is new.dtype:
+                return old.source
+        return None
+
+    def overwrites_safely(self, new: Node, old: Node) -> bool:
+        """Whether the kernel that writes `new` reads each element of `old` only where it then replaces it."""
+        unit = self.dag.writer[new]
+        if not isinstance(unit, Group):
+            return False
+        writer, store = next((stage, each) for stage in unit.stages for each in stage.stores if each.target is new)
+        place = address(store.place, self.program.strides)
+        return old not in unit.writes and all(
+            stage is writer and address(load, self.program.strides) is place
+            for stage in unit.stages
+            for load in stage.loads
+            if load.source is old
+        )
+
+
+def reuse_memory(
+    program: Program, units: Sequence[Unit], updates: Mapping[Node, Node], target: Target
+) -> tuple[list[Unit], dict[Node, Node]]:
+    """The kernels in order, and the buffers that live in other buffers. `updates` maps an output to the input
+    that it replaces."""
+    memory = _Memory(program, units)
+    replaced = set(updates.values())
+    dropped = set()
+    for unit in units:
+        if isinstance(unit, Group) and (before := unit.stages[0].updates):
+            old = memory.copied(before)
+            home = old and memory.home.get(old, old)
+            writable = not isinstance(home, Input) or home in replaced
+            if old and writable and old not in unit.reads and memory.vacate(old, unit):
+                dropped.add(memory.dag.writer[before])
+                memory.share(before, old)
+            memory.share(unit.writes[0], before)
+
+    copies: list[Unit] = []
+    for new, old in updates.items():
+        if memory.home.get(new) is old or not new.size:
+            continue
+        latest = memory.latest.get(old, old)
+        direct = new not in memory.home and memory.overwrites_safely(new, latest)
+        if direct and memory.vacate(latest, memory.dag.writer[new]):
+            memory.share(new, latest)
+        else:
+            copy = copy_stage(new, old)
+            copies.append(alone(copy, choose_schedule(copy, {}, target)))
+    return [unit for unit in memory.dag.items() if unit not in dropped] + copies, memory.home

@@ -1,0 +1,138 @@
+"""Chooses the memory order of each intermediate, and inserts copies where a fixed order would be slow.
+
+An intermediate is laid out as its producer's loops run, so a choice carries on through later stages.
+Guarantees that inputs, outputs and the buffers of scatters and scans stay row-major.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from einloom.compiler.schedule import Access, Schedule, choose_schedule, worth_copying
+from einloom.compiler.stage import (
+    Iteration,
+    Program,
+    Stage,
+    Step,
+    dense_strides,
+    new_buffer,
+    stage,
+    store,
+)
+from einloom.compiler.target import Target
+from einloom.ir.expr import Expr
+from einloom.ir.graph import Node
+from einloom.ir.index import Axis, Index, indices, make_axes, volume
+from einloom.ir.rewrite import Rewriter
+
+
+def _innermost(index: Index) -> Axis | None:
+    return next((atom for atom, scale in index.terms if isinstance(atom, Axis) and scale == 1), None)
+
+
+def _preferred_axis(step: Stage, wanted: dict[Node, int]) -> Axis | None:
+    return next((_innermost(each.index[wanted[each.target]]) for each in step.stores if each.target in wanted), None)
+
+
+def _wanted_dims(steps: Sequence[Step], pinned: set[Node]) -> dict[Node, int]:
+    """The dimension to keep contiguous, for buffers that reach a row-major one through pointwise stages."""
+    wanted = {}
+    for node in pinned:
+        if long := [dim for dim, extent in enumerate(node.shape) if extent > 1]:
+            wanted[node] = long[-1]
+    for step in reversed(steps):
+        if isinstance(step, Stage) and not step.reduction and (axis := _preferred_axis(step, wanted)):
+            for load in step.loads:
+                dims = [dim for dim, index in enumerate(load.index) if index.atom is axis]
+                if dims and load.source.size == volume(step.axes):
+                    wanted.setdefault(load.source, dims[0])
+    return wanted
+
+
+def _order(index: Sequence[Index], loops: Sequence[Axis]) -> list[int]:
+    """The dimensions of `index`, in the order of the innermost loop that moves each."""
+    depth = {axis: place for place, axis in enumerate(loops)}
+    return sorted(range(len(index)), key=lambda dim: max((depth[axis] for axis in index[dim].axes), default=-1))
+
+
+class _Layouts:
+    def __init__(self, program: Program, target: Target) -> None:
+        self.target = target
+        self.pinned = program.visible
+        for step in program.steps:
+            if isinstance(step, Iteration):
+                self.pinned.update(step.reads + step.writes)
+            elif step.updates:
+                self.pinned.update([step.updates, *step.writes])
+        self.wanted = _wanted_dims(program.steps, self.pinned)
+        self.strides: dict[Node, tuple[int, ...]] = {}
+        self.steps: list[Step] = []
+        self.copies: dict[tuple[object, ...], Node] = {}
+
+    def copied(self, access: Access, loops: Sequence[Axis], padded: bool = False) -> Expr:
+        """The same element, from a copy in the order of `loops`."""
+        load = access.load
+        if access.is_plain:
+            used = [axis for axis in loops if axis in access]
+            index, axes = indices(used), make_axes(axis.extent for axis in used)
+            value = Rewriter(dict(zip(used, indices(axes))))(load)
+        else:
+            order = _order(load.index, loops)
+            index, axes = tuple(load.index[dim] for dim in order), make_axes(load.source.shape[d] for d in order)
+            value = load.source[[axes[order.index(dim)].index for dim in range(len(order))]]
+        if (axes, value) not in self.copies:
+            copy = self.copies[axes, value] = new_buffer([axis.extent for axis in axes], load.dtype)
+            self.strides[copy] = dense_strides(copy.shape, range(len(axes)), copy.dtype.itemsize * padded)
+            self.steps.append(stage(axes, store(copy, indices(axes), value)))
+        return self.copies[axes, value][index]
+
+    def reordered_loads(self, step: Stage, schedule: Schedule) -> dict[Expr, Expr]:
+        vector, loops = schedule.vector, (*schedule.loops, *schedule.over)
+        found: dict[Expr, Expr] = {}
+        if vector is None or step.is_copy:
+            return found
+        for access in schedule.accesses:
+            points = volume(step.axes) * (volume(step.over) if access.repeated else 1)
+            if access.is_store or (access in schedule.panels and access.is_plain):
+                continue  # plain panels are packed tile by tile
+            if worth_copying(access, vector, points, schedule.lanes):
+                found[access.load] = self.copied(access, [*(axis for axis in loops if axis is not vector), vector])
+            elif access in schedule.broadcast and access.is_plain and vector.extent >= 8 * schedule.lanes:
+                # A new cache line, and soon a new page, for each term; or a conversion for each.
+                far = access.step(loops[-1]) * access.load.dtype.itemsize >= 1024
+                large = access.span * access.load.dtype.itemsize > self.target.level2 // 2
+                if (far and large and loops[-1].extent >= 128) or access.load.source.dtype is not access.load.dtype:
+                    found[access.load] = self.copied(access, loops, padded=True)
+        return found
+
+    def place(self, step: Stage) -> None:
+        free = self.pinned.isdisjoint(step.writes)
+        prefer = _preferred_axis(step, self.wanted) if free and step.reduction else None
+        schedule = choose_schedule(step, self.strides, self.target, free=free, prefer=prefer)
+        if copies := self.reordered_loads(step, schedule):
+            step = step.rewritten(Rewriter(known=copies))
+
+        later: list[Step] = []
+        stores = list(step.stores)
+        for place, (each, access) in enumerate(zip(step.stores, schedule.accesses[-len(stores) :])):
+            vector = schedule.vector
+            if each.target not in self.pinned:
+                self.strides[each.target] = dense_strides(each.target.shape, _order(each.index, schedule.loops))
+            elif step.updates or step.is_copy or vector is None or vector in step.over:
+                continue
+            elif worth_copying(access, vector, access.span, schedule.lanes):
+                staging = new_buffer([axis.extent for axis in schedule.loops], each.value.dtype)
+                stores[place] = store(staging, indices(schedule.loops), each.value)
+                later.append(stage(step.axes, store(each.target, each.index, staging[indices(schedule.loops)])))
+        self.steps += [replace(step, stores=tuple(stores)) if later else step, *later]
+
+
+def choose_layouts(program: Program, target: Target) -> Program:
+    layouts = _Layouts(program, target)
+    for step in program.steps:
+        if isinstance(step, Stage):
+            layouts.place(step)
+        else:
+            layouts.steps.append(step)
+    return replace(program, steps=tuple(layouts.steps), strides=layouts.strides)

@@ -1,0 +1,163 @@
+"""Lifts extents, strides and offsets out of a tiled group, so that other sizes can share its machine code."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+
+from einloom.compiler.flatten import Flat
+from einloom.compiler.kernel import Kernel, Level, Nest, Param, Pointer, Scaled, Span
+from einloom.compiler.localise import Cut, Local, Tiled
+from einloom.compiler.schedule import SHUFFLED_STRIDE, UNROLLED_TERMS
+from einloom.compiler.stage import Store
+from einloom.compiler.target import Target
+from einloom.ir.expr import Apply, Expr, Guard, Load, Position, Reduce
+from einloom.ir.index import UNBOUNDED, Atom, Axis, Clamp, Div, Index, Lookup, Mod, fixed, volume
+
+SUM_BLOCK = 32  # float32 additions in a row, which keeps the rounding error of a long sum under 1e-6
+
+
+class _Lifter:
+    """Rebuilds expressions field by field: nothing may be simplified once the ranges are gone."""
+
+    def __init__(self, tiled: Tiled) -> None:
+        self.tiled = tiled
+        self.values: list[int] = []
+        self.params: dict[Hashable, Param] = {}
+        self.pointers: dict[Flat, Pointer] = {}
+        self.tile_axes: dict[Axis, Axis] = {}
+        self.axes: dict[Axis, Axis] = {}
+        self.memo: dict[Expr, Expr] = {}
+        self.local: Local | None = None
+
+    def param(self, value: int, key: Hashable = None) -> Param:
+        if key is None or (key, value) not in self.params:
+            self.params[key, value] = Param(len(self.values))
+            self.values.append(value)
+        return self.params[key, value]
+
+    def size(self, value: int) -> Index:
+        return self.param(value).index
+
+    def axis(self, axis: Axis) -> Axis:
+        return self.axes.setdefault(axis, Axis(len(self.axes), UNBOUNDED))
+
+    def atom(self, atom: Atom) -> Atom:
+        match atom:
+            case Axis():
+                return self.axis(atom)
+            case Div() | Mod():
+                return type(atom)(self.index(atom.inner), atom.divisor)
+            case Clamp():
+                return Clamp(self.index(atom.inner), self.index(atom.limit))
+        assert isinstance(atom, Lookup)
+        return Lookup(self.expr(atom.expr))
+
+    def index(self, index: Index, strides: bool = False) -> Index:
+        """Lifts the constant, and the `strides` too in an address. Conditions need theirs to bound loops."""
+        assert self.local is not None
+        terms = []
+        for atom, scale in index.terms:
+            shuffled = atom is self.local.schedule.vector and abs(scale) <= SHUFFLED_STRIDE
+            if strides and abs(scale) != 1 and not shuffled and scale != self.local.panel:
+                terms.append((Scaled(self.atom(atom), self.param(scale, self.atom(atom))), 1))
+            else:
+                terms.append((self.atom(atom), scale))
+        if abs(index.const) <= 1:
+            return Index(tuple(terms), index.const)
+        return Index((*terms, (self.param(index.const, index), 1)), 0)
+
+    def conditions(self, conditions: tuple[Index, ...]) -> tuple[Index, ...]:
+        return tuple([self.index(condition) for condition in conditions])
+
+    def expr(self, expr: Expr) -> Expr:
+        if expr not in self.memo:
+            self.memo[expr] = self.rebuild(expr)
+        return self.memo[expr]
+
+    def rebuild(self, expr: Expr) -> Expr:
+        match expr:
+            case Apply():
+                return Apply(expr.op, tuple(map(self.expr, expr.operands)), expr.dtype)
+            case Load(source=Flat() as memory):
+                pointer = Pointer(len(self.pointers), memory.dtype, memory in self.tiled.scratch)
+                return Load(self.pointers.setdefault(memory, pointer), (self.index(expr.index[0], strides=True),))
+            case Position():
+                return Position(self.index(expr.index, strides=True), expr.dtype)
+            case Guard():
+                return Guard(self.conditions(expr.conditions), self.expr(expr.body))
+            case Reduce():
+                over, term = tuple(map(self.axis, expr.over)), tuple(map(self.expr, expr.term))
+                return Reduce(expr.op, over, term, self.conditions(expr.conditions), expr.field)
+        return expr
+
+    def store(self, store: Store) -> Store:
+        place = self.expr(store.place)
+        assert isinstance(place, Load)
+        conditions = self.conditions(store.conditions)
+        return Store(place.source, place.index, self.expr(store.value), conditions, store.accumulate)
+
+    def level(self, local: Local, axis: Axis, block: int | None = None) -> Level:
+        schedule = local.schedule
+        varying = local.extents.get(axis)
+        unroll, width = schedule.unroll.get(axis, 1), schedule.width(axis)
+        interior = edges = True
+        if schedule.panels or schedule.transposed:  # their code is large, so it pays to leave out what never runs
+            cut = next((cut.tile for cut in self.tiled.cuts if varying and varying.atom is cut.count), None)
+            lengths = [cut.extent, cut.chunk, cut.size] if cut else [axis.extent, *([1] if varying else [])]
+            interior = axis.extent >= width
+            edges = any(length % width for length in lengths) or any(axis in each.axes for each in schedule.peeled)
+            if not varying and not edges and axis.extent == width:
+                return Level(self.axis(axis), fixed(width), unroll, True, False, None)
+        extent = self.index(varying, strides=True) if varying else self.size(axis.extent)
+        return Level(self.axis(axis), extent, unroll, interior, edges, self.size(block) if block else None)
+
+    def reduction_levels(self, local: Local) -> tuple[Level, ...]:
+        schedule, reduction = local.schedule, local.stage.reduction
+        if reduction is None:
+            return ()
+        fixed_size = local.extents.keys().isdisjoint(schedule.over) and schedule.vector not in schedule.over
+        if fixed_size and not schedule.panels and volume(schedule.over) * len(local.stage.parts) <= 16 * UNROLLED_TERMS:
+            if volume(schedule.over) <= UNROLLED_TERMS and not reduction.conditions:
+                return tuple(Level(self.axis(a), fixed(a.extent), a.extent, True, False, None) for a in schedule.over)
+        blocks: dict[Axis, int] = {}
+        if reduction.op == "sum" and reduction.dtype.is_floating_point and not schedule.panels:
+            inner = 1
+            for axis in reversed(schedule.over):
+                steps = math.ceil(axis.extent / schedule.width(axis))
+                if inner * steps > SUM_BLOCK:
+                    blocks[axis] = SUM_BLOCK // inner * schedule.width(axis)
+                    break
+                inner *= steps
+        return tuple(self.level(local, axis, blocks.get(axis)) for axis in schedule.over)
+
+    def nest(self, local: Local) -> Nest:
+        self.local, self.axes, self.memo = local, dict(self.tile_axes), {}
+        schedule = local.schedule
+        return Nest(
+            tuple(self.level(local, axis) for axis in schedule.loops),
+            self.reduction_levels(local),
+            schedule.vector and self.axis(schedule.vector),
+            schedule.lanes,
+            tuple(map(self.store, local.stage.stores)),
+            self.conditions(schedule.peeled),
+            schedule.transposed,
+            bool(schedule.panels),
+            local.panel,
+            self.size(local.period) if local.period else None,
+        )
+
+    def span(self, cut: Cut) -> Span:
+        number, origin, count, before, after = map(self.axis, (cut.number, cut.origin, cut.count, cut.before, cut.after))
+        self.tile_axes = self.axes
+        extent, chunk, tasks = map(self.size, (cut.tile.extent, cut.tile.chunk, cut.tile.tasks))
+        step = self.size(cut.tile.size) if cut.stepped else None
+        return Span(number, origin, count, before, after, extent, chunk, tasks, step)
+
+
+def lift(tiled: Tiled, target: Target) -> tuple[Kernel, list[Flat], list[int]]:
+    """The kernel, the memory behind each of its pointers, and the value of each of its parameters."""
+    lifter = _Lifter(tiled)
+    spans = tuple(map(lifter.span, tiled.cuts))
+    prologue, body = tuple(map(lifter.nest, tiled.prologue)), tuple(map(lifter.nest, tiled.body))
+    return Kernel(target, spans, prologue, body, len(lifter.pointers)), list(lifter.pointers), lifter.values

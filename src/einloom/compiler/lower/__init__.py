@@ -1,0 +1,1 @@
+"""From the description of a kernel to the loop IR."""

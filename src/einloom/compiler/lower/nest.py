@@ -1,0 +1,170 @@
+"""A kernel as loops: finds the task's tile, then emits each nest with its unrolled interior and its edges."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from einloom.compiler.kernel import Kernel, Level, Nest, Span
+from einloom.compiler.lower.halves import convert
+from einloom.compiler.lower.point import Frame, Point
+from einloom.compiler.lower.reduce import Reducer, bounds, tail_mask
+from einloom.ir import expr as ex
+from einloom.ir.expr import Load, Reduce
+from einloom.ir.index import Axis, Index
+from einloom.ir.loops import Builder, Value
+
+
+class _NestEmitter:
+    def __init__(self, nest: Nest, origin: Point) -> None:
+        self.nest, self.builder = nest, origin.frame.builder
+        parts = ex.walk(each.value for each in nest.stores)
+        self.reduction = next((part for part in parts if isinstance(part, Reduce)), None)
+        self.extents = {level.axis: level.extent for level in nest.loops + nest.over}
+
+    def descend(self, depth: int, points: list[Point], varying: frozenset[Axis]) -> None:
+        """`points` are the unrolled copies so far; they and their lanes differ along the axes in `varying`."""
+        nest, builder = self.nest, self.builder
+        if depth == len(nest.loops):
+            self.compute(points, varying)
+            return
+        level = nest.loops[depth]
+        axis, extent, lanes = level.axis, points[0].first(level.extent), 1
+        if axis is nest.vector:
+            lanes, varying = nest.lanes, varying | {axis}
+            points = [replace(point, vector=axis, lanes=lanes) for point in points]
+        width = lanes * level.unroll
+        peeled = [condition for condition in nest.peeled if axis in condition.axes and condition not in points[0].proved]
+
+        def interior(at: Value) -> None:
+            proved = [replace(point, proved=point.proved | set(peeled)) for point in points]
+            copies = [point.moved(axis, at, copy * lanes) for point in proved for copy in range(level.unroll)]
+            self.descend(depth + 1, copies, varying | {axis} if width > 1 else varying)
+
+        def edge(at: Value) -> None:
+            tail = tail_mask(points[0], extent - at) if lanes > 1 else points[0].tail
+            self.descend(depth + 1, [replace(point.moved(axis, at), tail=tail) for point in points], varying)
+
+        if nest.transposed and level is nest.loops[-1]:
+            self.block_rows(level, points[0], extent)
+        elif width == 1 or not level.interior:
+            with builder.loop(0, extent, lanes) as loop:
+                edge(loop.counter)
+        elif not level.extent.terms:
+            interior(builder.const(0))
+        elif not peeled:
+            with builder.loop(0, extent - (width - 1), width) as loop:
+                interior(loop.counter)
+            if level.edges:
+                with builder.loop(loop.end, extent, lanes) as loop:
+                    edge(loop.counter)
+        else:
+            start, stop = bounds(points[0], level, [self.worst_case(each, level, points) for each in peeled])
+            position = builder.var(builder.const(0))
+            with builder.repeat() as repeat:
+                here = position.get()
+                with builder.loop(here, (here >= start).where(stop - (width - 1), here), width, True) as loop:
+                    interior(loop.counter)
+                with builder.when(loop.end < extent):
+                    edge(loop.end)
+                position.set(loop.end + lanes)
+                repeat.again = loop.end + lanes < extent
+
+    def worst_case(self, condition: Index, level: Level, points: list[Point]) -> tuple[int, Value]:
+        """The scale of a level's axis in a condition, and the least that the other terms can add."""
+        point, rest = points[0], condition.without(level.axis)
+        least = self.builder.const(0)
+        for atom, scale in rest.terms:
+            unrolled = len(points) > 1 or atom is point.vector
+            if isinstance(atom, Axis) and atom in self.extents and (unrolled or atom not in point.at):
+                rest = rest.without(atom)
+                least += (point.first(self.extents[atom]) - 1) * min(scale, 0)
+        return condition.stride(level.axis) or 0, least + point.first(rest)
+
+    def compute(self, points: list[Point], varying: frozenset[Axis]) -> None:
+        if self.reduction:
+            for point, state in zip(points, Reducer(self.nest, self.reduction, points, varying).run()):
+                point.values.update(zip(self.reduction.fields, state))
+        for point in points:
+            point.store(self.nest.stores)
+
+    def block_rows(self, level: Level, point: Point, extent: Value) -> None:
+        with self.builder.loop(0, extent - (level.unroll - 1), level.unroll) as loop:
+            if level.interior:
+                self.transpose(point.moved(level.axis, loop.counter))
+        if level.edges:
+            with self.builder.when(loop.end < extent):
+                self.transpose(point.moved(level.axis, loop.end), extent - loop.end)
+
+    def transpose(self, first: Point, rows: Value | None = None) -> None:
+        """Copies one square block, of which only `rows` rows may exist."""
+        nest, builder, size = self.nest, self.builder, self.nest.lanes
+        (store,), row, column = nest.stores, nest.loops[-1].axis, nest.loops[-2].axis
+        assert isinstance(store.value, Load)
+        corner, last = first.at[column][0], first.first(self.extents[column]) - 1
+        reader = replace(first, vector=row, tail=None, panel=0)
+        if rows:
+            reader.tail = tail_mask(reader, rows)
+        vectors = []
+        for offset in range(size):  # past the edge it reads the last column again, into lanes that are not stored
+            at = (corner + offset).minimum(last) if first.tail else corner
+            vectors.append(reader.moved(column, at, 0 if first.tail else offset).load(store.value))
+        for _ in range(size.bit_length() - 1):
+            halves = [[pick for lane in range(at, at + size // 2) for pick in (lane, lane + size)] for at in (0, size // 2)]
+            vectors = [a.shuffle(b, picks) for a, b in zip(vectors, vectors[size // 2 :]) for picks in halves]
+        for offset, vector in enumerate(vectors):
+            address = first.moved(row, first.at[row][0], offset).address(store.place)
+            stored = convert(vector, store.target.dtype, first.frame.kernel.target)
+            with builder.when(rows > offset if rows else True):
+                builder.store(address, stored, first.tail)
+
+
+def _emit(nest: Nest, origin: Point) -> None:
+    frame = origin.frame
+    runs: Value | bool = True
+    if nest.period:
+        period = origin.first(nest.period)
+        runs = (frame.previous < 0) | frame.task.apply("quotient", period).ne(frame.previous.apply("quotient", period))
+    with frame.builder.when(runs):
+        _NestEmitter(nest, origin).descend(0, [replace(origin, panel=nest.panel, values={})], frozenset())
+
+
+def _piece(point: Point, span: Span, begin: Value, end: Value, origin: Value, count: Value) -> Point:
+    for axis, value in (
+        (span.origin, origin),
+        (span.count, count),
+        (span.before, origin - begin),
+        (span.after, end - origin - count),
+    ):
+        point = point.moved(axis, value)
+    return point
+
+
+def lower(kernel: Kernel) -> Builder:
+    """The function `kernel(bases, arguments, scratch, task, previous task on this thread or -1)`."""
+    frame = Frame(kernel)
+    builder, point, task = frame.builder, Point(frame, {}), frame.task
+    for span in reversed(kernel.spans):
+        number = task
+        if span is not kernel.spans[0]:
+            task = task.apply("quotient", point.first(span.tasks))
+            number -= task * point.first(span.tasks)
+        begin = number * point.first(span.chunk)
+        end = (begin + point.first(span.chunk)).minimum(point.first(span.extent))
+        point = _piece(point.moved(span.number, number), span, begin, end, begin, end - begin)
+
+    for nest in kernel.prologue:
+        _emit(nest, point)
+    if kernel.spans and (step_index := (span := kernel.spans[-1]).step):
+        step, begin = point.first(step_index), point.first(span.origin.index)
+        end, position = begin + point.first(span.count.index), builder.var(begin)
+        with builder.repeat() as repeat:
+            origin = position.get()
+            piece = _piece(point, span, begin, end, origin, step.minimum(end - origin))
+            for nest in kernel.body:
+                _emit(nest, piece)
+            position.set(origin + step)
+            repeat.again = origin + step < end
+    else:
+        for nest in kernel.body:
+            _emit(nest, point)
+    return builder

@@ -1,0 +1,224 @@
+"""Evaluates expressions at one point of a loop nest, or at one vector of points."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from einloom.compiler.kernel import Kernel, Param, Pointer, Scaled
+from einloom.compiler.lower.halves import convert
+from einloom.compiler.lower.maths import FUNCTIONS
+from einloom.compiler.schedule import SHUFFLED_STRIDE
+from einloom.compiler.stage import Store
+from einloom.ir.dtype import DType, bool_, int32, int64, uint8
+from einloom.ir.expr import Apply, Const, Expr, Guard, Load, Position
+from einloom.ir.index import Atom, Axis, Clamp, Div, Index, Lookup, Mod
+from einloom.ir.loops import POINTER, Builder, Value
+
+
+class Frame:
+    """A kernel's function. Its arguments are a base and an offset for each pointer, then the parameters."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.builder = Builder("kernel", [POINTER, POINTER, POINTER, int64, int64])
+        self.bases, self.arguments, self.scratch, self.task, self.previous = self.builder.parameters
+
+    def argument(self, place: int) -> Value:
+        return self.builder.fetch(self.arguments.offset(place, int64), int64)
+
+    def param(self, param: Param) -> Value:
+        return self.argument(2 * self.kernel.pointers + param.number)
+
+    def pointer(self, pointer: Pointer) -> Value:
+        base = self.scratch
+        if not pointer.in_scratch:
+            base = self.builder.fetch(self.bases.offset(self.argument(2 * pointer.number), POINTER), POINTER)
+        return base.offset(self.argument(2 * pointer.number + 1), uint8)
+
+
+def floor_divide(value: Value, divisor: int) -> Value:
+    if divisor & (divisor - 1) == 0:
+        return value >> (divisor.bit_length() - 1) if divisor > 1 else value
+    sign = value >> (value.dtype.bits - 1)
+    return (value ^ sign).apply("quotient", divisor) ^ sign
+
+
+def both(first: Value | None, second: Value | None) -> Value | None:
+    return first & second if first and second else first or second
+
+
+@dataclass
+class Point:
+    """Each axis is `at` a value plus a constant. Lanes count along `vector`; `tail` masks those past its end.
+
+    Loads happen only where `predicate` holds. The conditions in `proved` are known to hold.
+    """
+
+    frame: Frame
+    at: dict[Axis, tuple[Value, int]]
+    panel: int = 0
+    vector: Axis | None = None
+    lanes: int = 1
+    tail: Value | None = None
+    predicate: Value | None = None
+    proved: frozenset[Index] = frozenset()
+    values: dict[Expr, Value] = field(default_factory=dict)
+
+    def moved(self, axis: Axis, base: Value, offset: int = 0) -> Point:
+        return replace(self, at={**self.at, axis: (base, offset)}, values={})
+
+    def under(self, test: Value | None) -> Point:
+        if test is None:
+            return self
+        return replace(self, predicate=both(self.predicate, test), values=dict(self.values))
+
+    def lane_numbers(self, step: int, dtype: DType) -> Value:
+        return self.frame.builder.const(tuple(step * lane for lane in range(self.lanes)), dtype, self.lanes)
+
+    def in_panel(self, atom: Atom) -> bool:
+        return isinstance(atom, Div | Mod) and atom.divisor == self.panel and atom.inner.atom is self.vector
+
+    def lane_step(self, index: Index) -> int | None:
+        """How far `index` moves from one lane to the next, if that is a constant."""
+        step = 0
+        for atom, scale in index.terms:
+            inner = atom.atom if isinstance(atom, Scaled) else atom
+            if self.vector not in atom.axes or (self.in_panel(inner) and isinstance(inner, Div)):
+                continue
+            if atom is not self.vector and not self.in_panel(atom):
+                return None
+            step += scale
+        return step
+
+    def split(self, atom: Atom) -> tuple[Value, int]:
+        """An atom in the first lane, or in all if it is not affine along them: a value, and a constant to add."""
+        match atom:
+            case Axis():
+                return self.at[atom]
+            case Param():
+                return self.frame.param(atom), 0
+            case Div() | Mod() if self.vector is not None and self.in_panel(atom):
+                base, offset = self.at[self.vector]
+                panel = floor_divide(base, self.panel)
+                return (panel, 0) if isinstance(atom, Div) else (base - panel * self.panel, offset)
+            case Div() | Mod():
+                inner = self.index(atom.inner)
+                quotient = floor_divide(inner, atom.divisor)
+                return quotient if isinstance(atom, Div) else inner - quotient * atom.divisor, 0
+            case Clamp():
+                return self.index(atom.inner).minimum(self.index(atom.limit)).maximum(0), 0
+        assert isinstance(atom, Lookup)
+        return self.value(atom.expr), 0
+
+    def addends(self, index: Index) -> tuple[list[Value], int]:
+        """The terms of an index with the loop invariants first, which lets their sum move out of the loops."""
+        builder, parts, const = self.frame.builder, [], index.const
+        for atom, scale in index.terms:
+            inner = atom.atom if isinstance(atom, Scaled) else atom
+            factor = self.frame.param(atom.factor) if isinstance(atom, Scaled) else builder.const(scale)
+            value, offset = self.split(inner)
+            parts.append(value * factor)
+            if inner is atom:
+                const += offset * scale
+            elif offset:
+                parts.append(factor * offset)
+            if self.lane_step(index) is None and (inner is self.vector or (self.in_panel(inner) and isinstance(inner, Mod))):
+                parts.append(self.lane_numbers(1, int64) * factor)
+        return sorted(parts, key=lambda part: (part.lanes, part.depth)), const
+
+    def first(self, index: Index) -> Value:
+        parts, const = self.addends(index)
+        return sum(parts, self.frame.builder.const(const))
+
+    def index(self, index: Index, dtype: DType = int64) -> Value:
+        step = self.lane_step(index)
+        value = self.first(index).cast(dtype)
+        return value + self.lane_numbers(step, dtype) if step else value
+
+    def holds(self, conditions: Iterable[Index]) -> Value | None:
+        test = None
+        for condition in conditions:
+            if condition in self.proved:
+                continue
+            if step := self.lane_step(condition):  # in 32 bits, which takes half the vectors
+                margin = (-self.first(condition)).maximum(-(1 << 30)).minimum(1 << 30).cast(int32)
+                test = both(test, self.lane_numbers(step, int32) >= margin)
+            else:
+                test = both(test, self.first(condition) >= 0)
+        return test
+
+    def address(self, place: Load) -> Value:
+        assert isinstance(place.source, Pointer)
+        parts, const = self.addends(place.index[0])
+        address = self.frame.pointer(place.source)
+        for part in (*parts, const):
+            address = address.offset(part, place.source.dtype)
+        return address
+
+    def load(self, load: Load, changing: bool = False) -> Value:
+        assert isinstance(load.source, Pointer)
+        builder, dtype, lanes = self.frame.builder, load.source.dtype, self.lanes
+        step, address, mask = self.lane_step(load.index[0]), self.address(load), both(self.tail, self.predicate)
+        if step == 0 or (step is None and address.lanes == 1):
+            if self.predicate and mask:  # the start of the buffer is always there to read
+                address = mask.any().where(address, self.frame.pointer(load.source))
+            value = builder.load(address, dtype, changing=changing)
+        elif step == 1:
+            value = builder.load(address, dtype, lanes, mask, changing=changing)
+        elif step is not None and abs(step) <= SHUFFLED_STRIDE:
+            size, lowest = abs(step), min(0, step * (lanes - 1))
+            picks = [step * lane - lowest for lane in range(lanes)]
+            active, absent = (mask or builder.const(True, bool_)).spread(lanes), builder.const(False, bool_, lanes)
+            wanted = [picks.index(place) if place in picks else lanes for place in range(lanes * size)]
+            wide_mask = active.shuffle(absent, wanted) if mask or size > 1 else None
+            wide = builder.load(address.offset(lowest, dtype), dtype, lanes * size, wide_mask, changing=changing)
+            value = wide.shuffle(wide, picks)
+        else:
+            address = address.offset(self.lane_numbers(step, int64), dtype) if step else address
+            value = builder.load(address, dtype, lanes, mask, changing=changing)
+        return convert(value, load.dtype, self.frame.kernel.target)
+
+    def value(self, expr: Expr) -> Value:
+        if expr not in self.values:
+            self.values[expr] = self.compute(expr)
+        return self.values[expr]
+
+    def compute(self, expr: Expr) -> Value:
+        builder, target = self.frame.builder, self.frame.kernel.target
+        match expr:
+            case Apply(op="cast"):
+                return convert(self.value(expr.operands[0]), expr.dtype, target)
+            case Apply():
+                operands = [self.value(operand) for operand in expr.operands]
+                return FUNCTIONS[expr.op](target, *operands) if expr.op in FUNCTIONS else builder.apply(expr.op, *operands)
+            case Load():
+                return self.load(expr)
+            case Const():
+                return builder.const(expr.value, expr.dtype)
+            case Position():
+                return self.index(expr.index, expr.dtype)
+        assert isinstance(expr, Guard)
+        test = self.holds(expr.conditions)
+        inside = self.under(test).value(expr.body)
+        return inside if test is None else test.where(inside, 0)
+
+    def store(self, stores: Iterable[Store]) -> None:
+        builder, target = self.frame.builder, self.frame.kernel.target
+        pending = []
+        for store in stores:
+            test = self.holds(store.conditions)
+            inside = self.under(test)
+            value = inside.value(store.value)
+            if store.accumulate:
+                value += inside.load(store.place, changing=True)
+            pending.append((store, convert(value, store.target.dtype, target).spread(self.lanes), test))
+        for store, value, test in pending:
+            step, address = self.lane_step(store.index[0]), self.address(store.place)
+            if step not in (1, None) and self.lanes > 1:
+                address = address.offset(self.lane_numbers(step, int64), value.dtype)
+            if test and test.lanes == 1:
+                with builder.when(test):
+                    builder.store(address, value, self.tail)
+            else:
+                builder.store(address, value, both(self.tail, test))

@@ -1,0 +1,166 @@
+"""The reduction loops of a nest, run for a whole register tile of outputs at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import reduce
+
+from einloom.compiler.kernel import Level, Nest
+from einloom.compiler.lower.point import Point, both, floor_divide
+from einloom.ir.dtype import bool_, float64, int32
+from einloom.ir.expr import Apply, Reduce
+from einloom.ir.index import Axis, Index
+from einloom.ir.loops import Value, Var
+from einloom.ir.reduction import REDUCTIONS, State, identity
+
+Accumulator = list[Var]
+
+
+def bounds(point: Point, level: Level, limits: Sequence[tuple[int, Value]]) -> tuple[Value, Value]:
+    """The part of a level where `scale * axis + rest >= 0`, for each pair of a scale and a rest."""
+    start, stop = point.frame.builder.const(0), point.first(level.extent)
+    for scale, rest in limits:
+        if scale > 0:
+            start = start.maximum(-floor_divide(rest, scale))
+        else:
+            stop = stop.minimum(floor_divide(rest, -scale) + 1)
+    return start, stop
+
+
+def tail_mask(point: Point, remaining: Value) -> Value:
+    return point.lane_numbers(1, int32) < remaining.minimum(point.lanes).cast(int32)
+
+
+def _tree(merge: Callable[[State, State], State], states: list[State]) -> State:
+    while len(states) > 1:
+        pairs = [merge(a, b) for a, b in zip(states[::2], states[1::2])]
+        states = pairs + states[2 * len(pairs) :]
+    return states[0]
+
+
+class Reducer:
+    """Emits a reduction for `points`, which differ only along the axes in `varying`."""
+
+    def __init__(self, nest: Nest, reduction: Reduce, points: list[Point], varying: frozenset[Axis]) -> None:
+        self.nest, self.reduction, self.points = nest, reduction, points
+        self.builder = points[0].frame.builder
+        self.merge = REDUCTIONS[reduction.op].merge
+        self.across = nest.vector in reduction.over
+        self.limits: dict[Axis, list[Index]] = {level.axis: [] for level in nest.over}
+        self.predicates = []
+        for condition in reduction.conditions:
+            if condition in points[0].proved:
+                continue
+            axis = next((level.axis for level in reversed(nest.over) if level.axis in condition.axes), None)
+            if axis and condition.stride(axis) and condition.axes.isdisjoint(varying):
+                self.limits[axis].append(condition)
+            else:
+                self.predicates.append(condition)
+        copies = nest.over[-1].unroll if self.across else 1
+        self.accumulators = [[[self.builder.var(part) for part in self.neutral()] for _ in range(copies)] for _ in points]
+        self.totals: list[Var] = []
+        self.saw_nan: Var | None = None
+
+    def neutral(self) -> list[Value]:
+        dtypes = [part.dtype for part in self.reduction.term]
+        return [self.builder.const(*pair, self.nest.lanes) for pair in zip(identity(self.reduction.op, dtypes), dtypes)]
+
+    def reset(self) -> None:
+        for copies in self.accumulators:
+            for accumulator in copies:
+                for variable, part in zip(accumulator, self.neutral()):
+                    variable.set(part)
+
+    def gathered(self, copies: list[Accumulator]) -> State:
+        return _tree(self.merge, [tuple(variable.get() for variable in accumulator) for accumulator in copies])
+
+    def run(self) -> list[State]:
+        """The final state at each point."""
+        reduction, builder = self.reduction, self.builder
+        if any(level.block for level in self.nest.over):
+            self.totals = [builder.var(builder.const(0, float64, self.nest.lanes)) for _ in self.points]
+        if self.nest.tiled and reduction.op in ("max", "min") and reduction.dtype.is_floating_point:
+            # The one-instruction maximum drops NaN, so look for it on the side, and redo the tile if it shows.
+            saw_nan = self.saw_nan = builder.var(builder.const(False, bool_))
+            self.descend(0, self.points)
+            self.saw_nan = None
+            with builder.when(saw_nan.get()):
+                self.descend(0, self.points)
+        else:
+            self.descend(0, self.points)
+        states = [(total.get(),) for total in self.totals] or [self.gathered(copies) for copies in self.accumulators]
+        if self.across:
+            states = [self.across_lanes(state) for state in states]
+        return [tuple(value.cast(part.dtype) for value, part in zip(state, reduction.term)) for state in states]
+
+    def across_lanes(self, state: State) -> State:
+        while (half := state[0].lanes // 2) >= 1:
+            low, high = (tuple(part.shuffle(part, range(at, at + half)) for part in state) for at in (0, half))
+            state = self.merge(low, high)
+        return state
+
+    def descend(self, depth: int, points: list[Point]) -> None:
+        if depth == len(self.nest.over):
+            self.accumulate(points, 0)
+            return
+        level, builder, first = self.nest.over[depth], self.builder, points[0]
+        limits = [(each.stride(level.axis) or 0, first.first(each.without(level.axis))) for each in self.limits[level.axis]]
+        start, stop = bounds(first, level, limits)
+        if level.block is None:
+            self.sweep(depth, points, start, stop)
+            return
+        block, position = first.first(level.block), builder.var(start)
+        with builder.repeat() as blocks:
+            here = position.get()
+            self.reset()
+            self.sweep(depth, points, here, stop.minimum(here + block))
+            for total, copies in zip(self.totals, self.accumulators):
+                total.set(total.get() + self.gathered(copies)[0].cast(float64))
+            position.set(here + block)
+            blocks.again = here + block < stop
+
+    def sweep(self, depth: int, points: list[Point], start: Value, stop: Value) -> None:
+        level, builder, lanes = self.nest.over[depth], self.builder, self.nest.lanes
+        axis, guarded = level.axis, bool(self.limits[level.axis])
+        if axis is self.nest.vector:
+            points = [replace(point, vector=axis, lanes=lanes) for point in points]
+            width = lanes * level.unroll
+            with builder.loop(start, stop - (width - 1), width, guarded) as loop:
+                for copy in range(level.unroll):
+                    self.accumulate([point.moved(axis, loop.counter, copy * lanes) for point in points], copy)
+            with builder.loop(loop.end, stop, lanes, guarded) as loop:
+                tail = tail_mask(points[0], stop - loop.counter)
+                self.accumulate([replace(point.moved(axis, loop.counter), tail=tail) for point in points], 0)
+        elif level.unroll > 1:
+            for offset in range(level.unroll):
+                self.descend(depth + 1, [point.moved(axis, start, offset) for point in points])
+        else:
+            with builder.loop(start, stop, 1, guarded) as loop:
+                self.descend(depth + 1, [point.moved(axis, loop.counter) for point in points])
+
+    def accumulate(self, points: list[Point], copy: int) -> None:
+        reduction, term = self.reduction, self.reduction.term[0]
+        fused = reduction.op == "sum" and term.dtype.is_floating_point and isinstance(term, Apply) and term.op == "mul"
+        unchecked: list[Value] = []
+        ordered: list[Value] = []
+        for point, copies in zip(points, self.accumulators):
+            test = point.holds(self.predicates)
+            inside, old = point.under(test), tuple(variable.get() for variable in copies[copy])
+            new: State
+            if fused:
+                new = (inside.value(term.children[0]).muladd(inside.value(term.children[1]), old[0]),)
+            elif self.saw_nan:
+                value = inside.value(term)
+                new = (((value > old[0]) if reduction.op == "max" else (value < old[0])).where(value, old[0]),)
+                unchecked.append(value)
+                if len(unchecked) == 2 or point is points[-1]:
+                    ordered.append(unchecked[0].apply("ordered", unchecked[-1]))
+                    unchecked.clear()
+            else:
+                new = self.merge(old, tuple(inside.value(part) for part in reduction.term))
+            mask = both(test, point.tail if self.across else None)
+            for variable, before, after in zip(copies[copy], old, new):
+                variable.set(mask.where(after, before) if mask else after)
+        if self.saw_nan:
+            self.saw_nan.set(self.saw_nan.get() | (~reduce(Value.__and__, ordered)).any())

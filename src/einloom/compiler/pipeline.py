@@ -1,0 +1,40 @@
+"""The passes from a graph to a plan, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from einloom.compiler.assemble import assemble
+from einloom.compiler.epilogue import attach_epilogues
+from einloom.compiler.group import form_groups
+from einloom.compiler.inline import inline
+from einloom.compiler.inplace import reuse_memory
+from einloom.compiler.layout import choose_layouts
+from einloom.compiler.plan import Plan
+from einloom.compiler.target import Target
+from einloom.ir.graph import Node, Scan
+
+
+def make_plan(
+    target: Target,
+    inputs: Sequence[Node],
+    results: Sequence[Node],
+    updates: Mapping[Node, Node] | None = None,
+    checks: Sequence[Node] = (),
+) -> Plan:
+    """A plan that computes `results` into fresh memory, and overwrites each input in `updates` with its new value.
+
+    It stops at the first of `checks`, 0-d nodes of 64 bits, that is not zero.
+    """
+    updates = updates or {}
+    program = inline([*results, *updates.values()], checks)
+    program = choose_layouts(program, target)
+    program = attach_epilogues(program, target)
+    program, units = form_groups(program, target)
+    fresh, new_values = program.outputs[: len(results)], program.outputs[len(results) :]
+    units, homes = reuse_memory(program, units, dict(zip(new_values, updates)), target)
+
+    def compile_body(scan: Scan) -> Plan:
+        return make_plan(target, scan.parameters, scan.outputs)
+
+    return assemble(program, units, homes, inputs, fresh, target, compile_body)

@@ -1,0 +1,84 @@
+"""A plan: the data that the native runner executes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from einloom.compiler.kernel import Kernel
+
+
+class Place(NamedTuple):
+    """A byte offset from one of a plan's bases: its inputs, then its results, then its arena."""
+
+    base: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Runs `tasks` tasks of a kernel. A pointer into scratch has only an offset."""
+
+    kernel: Kernel
+    pointers: tuple[Place, ...]
+    params: tuple[int, ...]
+    tasks: int
+    cycles: float
+
+
+@dataclass(frozen=True)
+class Check:
+    """Stops the plan if the 64-bit word at `place` is not zero."""
+
+    place: Place
+    number: int
+
+
+@dataclass(frozen=True)
+class Carry:
+    """A scan's state. The steps write it to two places in turn, and the last step writes to `result`."""
+
+    initial: Place
+    result: Place
+    spare: Place
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """A pointer that moves by `step` bytes after each step of a scan."""
+
+    start: Place
+    step: int
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Runs `body` `length` times. It takes the carries then `inputs`, and writes the carries then `outputs`."""
+
+    body: Plan
+    length: int
+    carries: tuple[Carry, ...]
+    inputs: tuple[Cursor, ...]
+    outputs: tuple[Cursor, ...]
+    arena: Place
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`arena` bytes hold the intermediates, and each thread needs `scratch` bytes of its own."""
+
+    steps: tuple[Launch | Check | Repeat, ...]
+    inputs: int
+    results: int
+    arena: int
+    scratch: int
+
+    @property
+    def launches(self) -> list[Launch]:
+        nested = [step.body.launches if isinstance(step, Repeat) else [step] for step in self.steps]
+        return [step for steps in nested for step in steps if isinstance(step, Launch)]
+
+    @property
+    def cycles(self) -> float:
+        launches = sum(step.cycles for step in self.steps if isinstance(step, Launch))
+        return launches + sum(step.length * step.body.cycles for step in self.steps if isinstance(step, Repeat))

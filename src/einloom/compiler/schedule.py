@@ -1,0 +1,302 @@
+"""Chooses how one stage runs: its vector axis, register tile and loop order.
+
+The choice rests on which axes each access depends on, and with what stride, so any formula with the structure
+of a matrix product gets the schedule of one. Costs are rough cycles; they only have to rank the candidates.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from einloom.compiler.stage import Stage, address
+from einloom.compiler.target import Target
+from einloom.ir import expr as ex
+from einloom.ir.expr import Apply, Guard, Load, Reduce
+from einloom.ir.graph import Node
+from einloom.ir.index import Axis, Conditions, Index, volume
+
+SHUFFLED_STRIDE = 4  # the longest stride that wide loads and a shuffle serve better than a gather
+TRANSPOSE_COST = 0.3  # for each element
+UNROLLED_TERMS = 9
+
+
+@dataclass(frozen=True)
+class Access:
+    load: Load
+    address: Index
+    repeated: bool  # once for each term of the reduction, not once for each output
+    is_store: bool = False
+
+    @property
+    def span(self) -> int:
+        return min(volume(self.address.axes), self.load.source.size)
+
+    def __contains__(self, axis: Axis) -> bool:
+        return axis in self.address.axes
+
+    def step(self, axis: Axis) -> float:
+        stride = self.address.stride(axis)
+        return math.inf if stride is None else abs(stride)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each point of its axes reads an element of its own, in bounds: a copy is then no larger."""
+        shape = self.load.source.shape
+        inside = all(index.low >= 0 and index.high < extent for index, extent in zip(self.load.index, shape))
+        reach = self.address.high - self.address.low + 1
+        return self.address.is_affine and inside and volume(self.address.axes) <= reach
+
+    def copyable(self, axis: Axis) -> bool:
+        """Whether a copy in another order would make `axis` contiguous."""
+        return self.is_plain or [index.atom for index in self.load.index if axis in index.axes] == [axis]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """`unroll` counts vectors for the `vector` axis, and rows for any other.
+
+    `peeled` conditions are left out of the loop's interior. In a register tile, `panels` are the loads that the
+    rows share. A `transposed` stage copies square blocks through registers.
+    """
+
+    cycles: float
+    loops: tuple[Axis, ...]
+    over: tuple[Axis, ...] = ()
+    vector: Axis | None = None
+    lanes: int = 1
+    unroll: Mapping[Axis, int] = field(default_factory=dict)
+    peeled: Conditions = ()
+    panels: tuple[Access, ...] = ()
+    broadcast: tuple[Access, ...] = ()
+    transposed: bool = False
+    accesses: tuple[Access, ...] = ()
+
+    def width(self, axis: Axis) -> int:
+        """How many positions of `axis` one pass of the loop covers."""
+        return self.unroll.get(axis, 1) * (self.lanes if axis is self.vector else 1)
+
+
+def _vector_cost(access: Access, axis: Axis, lanes: int) -> float:
+    step = access.step(axis)
+    if step <= 1:
+        return 1.2 if step else 0.2
+    return 1.5 * step if step <= SHUFFLED_STRIDE and not access.is_store else 1.5 * lanes
+
+
+def worth_copying(access: Access, axis: Axis, points: int, lanes: int) -> bool:
+    """Whether to transpose a load or a store in a stage of its own, where `points` touch it."""
+    contiguous = [other for other in access.address.axes if access.step(other) == 1]
+    if access.step(axis) <= 1 or not access.copyable(axis) or access.span < 256:
+        return False
+    blockwise = access.is_plain and any(other.extent >= 4 for other in contiguous) and axis.extent >= 4
+    copy = access.span * (TRANSPOSE_COST if blockwise else 1.5)
+    return copy + points * 1.2 / lanes < points * _vector_cost(access, axis, lanes) / lanes
+
+
+class _Scheduler:
+    def __init__(self, stage: Stage, strides: Mapping[Node, tuple[int, ...]], target: Target, free: bool) -> None:
+        self.stage, self.target = stage, target
+        reduction = stage.reduction
+        inner = set(ex.walk(reduction.children)) if reduction else set()
+        self.loads = [Access(load, address(load, strides), load in inner) for load in stage.loads]
+        self.stores = [Access(each.place, address(each.place, strides), False, True) for each in stage.stores]
+        self.fixed = self.loads if free else self.loads + self.stores
+        self.free = free
+        self.outputs, self.terms = volume(stage.axes), volume(stage.over)
+        self.term_cost = 0
+        if reduction:
+            fused = reduction.op == "sum" and isinstance(reduction.term[0], Apply) and reduction.term[0].op == "mul"
+            self.term_cost = ex.cost(reduction.term) + (0 if fused else 1 if len(reduction.term) == 1 else 6)
+        self.output_cost = max(ex.cost(stage.exprs) - self.term_cost, 0)
+        guards = [part for part in stage.parts if isinstance(part, Guard | Reduce)]
+        self.conditions = list(dict.fromkeys(condition for part in guards for condition in part.conditions))
+        dtypes = [access.load.dtype for access in self.loads + self.stores]
+        if reduction and any(part.dtype.is_floating_point for part in reduction.term):
+            dtypes = [reduction.term[0].dtype]
+        widths = [dtype.itemsize for dtype in dtypes if dtype.is_floating_point] or [d.itemsize for d in dtypes]
+        self.lanes = min(target.vector_bytes // max(widths), 32)
+        self.largest = max(self.loads + self.stores, key=lambda access: (access.span, access.is_store and not free))
+
+    def points(self, access: Access) -> int:
+        return self.outputs * (self.terms if access.repeated else 1)
+
+    def interior(self, axis: Axis) -> tuple[int, Conditions]:
+        """How much of an axis satisfies the conditions on it whatever the other axes are, and those conditions."""
+        low, high, peeled = 0, axis.extent, []
+        for condition in self.conditions:
+            if condition.is_affine and (scale := condition.stride(axis)):
+                worst = condition.without(axis).low
+                start, stop = (-(worst // scale), high) if scale > 0 else (low, worst // -scale + 1)
+                if min(stop, high) - max(start, low) >= axis.extent / 3:
+                    low, high = max(start, low), min(stop, high)
+                    peeled.append(condition)
+        return high - low, tuple(peeled)
+
+    def masked(self, axis: Axis, peeled: Conditions) -> int:
+        return sum(axis in condition.axes and condition not in peeled for condition in self.conditions)
+
+    def run(self, axis: Axis) -> int:
+        """The length of `axis`, once the axes that continue it in every access have merged with it."""
+        siblings = self.stage.over if axis in self.stage.over else self.stage.axes
+        others = [other for other in siblings if not any(other in each.axes for each in self.conditions)]
+        steps = [access.step(axis) for access in self.fixed]
+        length = axis.extent
+        while axis in others and any(steps):
+            wanted = [step * length for step in steps]
+            following = [other for other in others if [access.step(other) for access in self.fixed] == wanted]
+            if not following or math.inf in steps:
+                break
+            length *= following[0].extent
+        return length
+
+    def by_stride(self, axes: tuple[Axis, ...], access: Access) -> list[Axis]:
+        """Outermost in memory first. An axis that the access lacks keeps its place in the stores' order."""
+        if self.stage.ordered:
+            return list(axes)
+        guide = access if all(axis in access for axis in axes) else self.stores[0]
+
+        def reach(axis: Axis) -> float:
+            step = guide.step(axis)
+            if step == math.inf:
+                return max(abs(scale) for atom, scale in guide.address.terms if axis in atom.axes)
+            return step or access.step(axis)
+
+        return sorted(axes, key=reach, reverse=True)
+
+    def plain(self, vector: Axis | None) -> Schedule:
+        stage, lanes = self.stage, self.lanes if vector else 1
+        loops = [axis for axis in self.by_stride(stage.axes, self.largest) if axis is not vector]
+        over = [axis for axis in self.by_stride(stage.over, self.largest) if axis is not vector]
+        every = self.loads + self.stores
+        if vector is None:
+            cycles = self.outputs * (1 + self.output_cost / 2 + self.terms * (self.term_cost + 1) / 2)
+            return Schedule(cycles + sum(map(self.points, every)) / 2, tuple(loops), tuple(over))
+
+        run = self.run(vector)
+        across = vector in stage.over
+        share = -(-run // lanes) / run  # vector steps for each point
+        length, peeled = (run, ()) if across else self.interior(vector)
+        cycles = self.outputs * self.terms * (share * (self.term_cost / 2 + self.masked(vector, peeled)) + 3 / run)
+        cycles += self.outputs * ((10 + self.output_cost / 2) if across else share * self.output_cost / 2)
+        for access in every:
+            points = self.points(access)
+            if across and not access.repeated:
+                cycles += points
+            elif access.is_store and self.free:
+                cycles += points * share * 1.2
+            elif worth_copying(access, vector, points, lanes):
+                cycles += points * share * 1.2 + access.span * TRANSPOSE_COST
+            else:
+                cycles += points * share * _vector_cost(access, vector, lanes)
+
+        work = self.term_cost + self.output_cost + 2 * len(every)
+        vectors = 4 if work <= 24 else 2 if work <= 48 else 1
+        vectors = vectors if length >= vectors * lanes else 2 if stage.over and length == 2 * lanes else 1
+        unroll = {vector: vectors}
+        shared = [axis for axis in loops if any(a.repeated and vector in a and axis not in a for a in self.loads)]
+        if shared and work <= 24 and self.terms > UNROLLED_TERMS and not self.masked(shared[-1], ()):
+            # Rows that share a load, as in a matrix-vector product.
+            unroll = {vector: min(vectors, self.target.registers // 16), shared[-1]: min(4, shared[-1].extent)}
+        (over if across else loops).append(vector)
+        return Schedule(cycles, tuple(loops), tuple(over), vector, lanes, unroll, peeled)
+
+    def transposition(self) -> Iterator[Schedule]:
+        if not self.stage.is_copy or self.free or len(self.loads) != 1:
+            return
+        (load,), (store,) = self.loads, self.stores
+        rows = [axis for axis in self.stage.axes if load.step(axis) == 1 and store.step(axis) > 1]
+        columns = [axis for axis in self.stage.axes if store.step(axis) == 1 and 1 < load.step(axis) < math.inf]
+        if rows and columns and store.step(rows[0]) < math.inf and min(rows[0].extent, columns[0].extent) >= 4:
+            yield transposed(self.by_stride(self.stage.axes, store), rows[0], columns[0], self.lanes)
+
+    def register_tiles(self) -> Iterator[Schedule]:
+        streams = [access for access in self.loads if access.repeated]
+        for vector in self.stage.axes:
+            broadcast = [access for access in streams if vector not in access and access.address.axes]
+            for row in self.stage.axes:
+                panels = [access for access in streams if vector in access and row not in access]
+                if panels and any(row in access for access in broadcast):
+                    yield self.register_tile(vector, row, broadcast, panels, len(streams))
+
+    def register_tile(
+        self, vector: Axis, row: Axis, broadcast: list[Access], panels: list[Access], streams: int
+    ) -> Schedule:
+        assert self.stage.reduction is not None
+        lanes, fields = self.lanes, len(self.stage.reduction.term)
+        (columns, peeled_columns), (rows, peeled_rows) = self.interior(vector), self.interior(row)
+        peeled = tuple(dict.fromkeys(peeled_columns + peeled_rows))
+        work = self.term_cost + 2 * (self.masked(vector, peeled) + self.masked(row, peeled))
+        private = streams - len(broadcast) - len(panels)
+        gathers = [access for access in panels if access.step(vector) > 1 and not access.copyable(vector)]
+        panel_loads = len(panels) + sum(2 * _vector_cost(access, vector, lanes) for access in gathers)
+        panel_loads += 3 * len(peeled_columns)  # windows along the vector axis load unaligned
+
+        def step(height: int, width: int) -> float:
+            loads = len(broadcast) * height + panel_loads * width + private * height * width
+            tile = max(work * height * width / 2, loads / 2, 4) + loads / 8 + 0.5
+            return tile + (height * width * (2 + self.output_cost / 2) + 20) / self.terms
+
+        def total(shape: tuple[int, int]) -> float:
+            height, width = shape
+            tall, wide = rows // height, columns // (width * lanes)
+            short, narrow = row.extent - tall * height, -(-(vector.extent - wide * width * lanes) // lanes)
+            by_height = [wide * step(each, width) + narrow * 1.2 * step(each, 1) for each in (height, 1)]
+            return tall * by_height[0] + short * by_height[1]
+
+        # Each row needs an address register, unless the rows are adjacent.
+        tallest = 12 if all(access.step(row) <= 1 for access in broadcast) else 8
+        spare = self.target.registers - len(broadcast) - (work > 1)
+        shapes = [
+            (height, width)
+            for width in range(1, 5)
+            for height in range(1, min(tallest, rows) + 1)
+            if (height * fields + len(panels)) * width <= spare and height * width * work <= 192
+        ]
+        height, width = min(shapes or [(1, 1)], key=total)
+        cycles = total((height, width)) * self.terms * self.outputs / (vector.extent * row.extent)
+        cycles += sum(access.span * (TRANSPOSE_COST if access.step(vector) > 1 else 0.05) for access in panels)
+        cycles += sum(self.outputs * TRANSPOSE_COST for a in self.fixed if not a.repeated and a.step(vector) > 1)
+
+        guide = max(broadcast, key=lambda access: access.span)
+        others = self.by_stride(tuple(axis for axis in self.stage.axes if axis is not vector), guide)
+        loops = sorted(others, key=lambda axis: not any(axis in access for access in panels))
+        over = sorted(self.stage.over, key=lambda axis: guide.step(axis) or math.inf, reverse=True)
+        if over[-1].extent < 8:
+            over.append(over.pop(over.index(max(reversed(over), key=lambda axis: axis.extent))))
+        unroll = {vector: width, row: height}
+        return Schedule(
+            cycles, (*loops, vector), tuple(over), vector, lanes, unroll, peeled, tuple(panels), tuple(broadcast)
+        )
+
+
+def transposed(axes: list[Axis], row: Axis, vector: Axis, lanes: int) -> Schedule:
+    """The copy of an array that is contiguous along `row` to one that is contiguous along `vector`."""
+    lanes = min(lanes, 16, 1 << (max(row.extent, vector.extent) - 1).bit_length())
+    loops = (*(axis for axis in axes if axis not in (row, vector)), vector, row)
+    blocks = volume(loops[:-2]) * -(-row.extent // lanes) * -(-vector.extent // lanes)
+    return Schedule(blocks * lanes * 3.0, loops, (), vector, lanes, {vector: 1, row: lanes}, transposed=True)
+
+
+def choose_schedule(
+    stage: Stage,
+    strides: Mapping[Node, tuple[int, ...]],
+    target: Target,
+    *,
+    free: bool = False,
+    prefer: Axis | None = None,
+) -> Schedule:
+    """The cheapest schedule. If the stores are `free`, their layout will follow it; `prefer` is then the axis
+    that their readers would like contiguous."""
+    scheduler = _Scheduler(stage, strides, target, free)
+    vectors = [axis for axis in reversed(stage.axes + stage.over) if axis not in stage.ordered]
+    candidates = [*scheduler.transposition(), *map(scheduler.plain, [*vectors, None])]
+    if stage.reduction:
+        candidates += scheduler.register_tiles()
+
+    def cycles(schedule: Schedule) -> float:
+        misplaced = prefer is not None and schedule.vector in stage.axes and schedule.vector is not prefer
+        return schedule.cycles + misplaced * scheduler.outputs * TRANSPOSE_COST
+
+    return replace(min(candidates, key=cycles), accesses=(*scheduler.loads, *scheduler.stores))

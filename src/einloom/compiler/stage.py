@@ -1,0 +1,172 @@
+"""The compiler's working form: a program is a list of stages, each a loop nest that stores to buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+
+from einloom.ir import expr as ex
+from einloom.ir.dtype import DType
+from einloom.ir.expr import Expr, Load, Reduce
+from einloom.ir.graph import Node, Scan, Shape
+from einloom.ir.index import Axis, Conditions, Index, indices, make_axes, row_major, weighted
+from einloom.ir.interned import Interned
+from einloom.ir.rewrite import Rewriter
+
+_names = count()
+
+
+@dataclass(eq=False, repr=False)
+class Buffer(Node):
+    """Memory that one step of a program fills."""
+
+    name: int
+    shape: Shape
+    dtype: DType
+
+
+def new_buffer(shape: Sequence[int], dtype: DType) -> Buffer:
+    return Buffer(next(_names), tuple(shape), dtype)
+
+
+def nbytes(node: Node) -> int:
+    return node.size * node.dtype.itemsize
+
+
+@dataclass(eq=False)
+class Store(Interned):
+    target: Node
+    index: tuple[Index, ...]
+    value: Expr
+    conditions: Conditions
+    accumulate: bool
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return (self.value, *(expr for index in self.index + self.conditions for expr in index.lookups))
+
+    @property
+    def place(self) -> Load:
+        """The load that reads back what this stores."""
+        return Load(self.target, self.index)
+
+    def rewritten(self, to: Rewriter) -> Store:
+        place = to(self.place)
+        assert isinstance(place, Load)
+        return Store(place.source, place.index, to(self.value), to.indices(self.conditions), self.accumulate)
+
+
+def store(target: Node, index: Iterable[Index], value: Expr, conditions: Conditions = ()) -> Store:
+    return Store(target, tuple(index), value, conditions, False)
+
+
+@dataclass(eq=False)
+class Stage:
+    """Stores at each point of `axes`. All values at a point are computed before any is stored.
+
+    The stores share at most one reduction. A scatter `updates` a buffer: its target is the same memory, and its
+    `ordered` axes may reach one cell twice, so they run in order on one thread.
+    """
+
+    axes: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+    updates: Node | None = None
+    ordered: tuple[Axis, ...] = ()
+
+    def __post_init__(self) -> None:
+        self.exprs = [expr for each in self.stores for expr in each.exprs]
+        self.parts = ex.walk(self.exprs)
+        self.loads = [part for part in self.parts if isinstance(part, Load)]
+        self.reduction = next((part.pick(0) for part in self.parts if isinstance(part, Reduce)), None)
+        self.over = self.reduction.over if self.reduction else ()
+        self.writes = [each.target for each in self.stores]
+        self.reads = list(dict.fromkeys([load.source for load in self.loads]))
+        if self.updates:
+            self.reads.append(self.updates)
+
+    def rewritten(self, to: Rewriter) -> Stage:
+        stores = tuple([each.rewritten(to) for each in self.stores])
+        return Stage(to.loops(self.axes), stores, self.updates, to.loops(self.ordered))
+
+    @property
+    def is_copy(self) -> bool:
+        only = self.stores[0]
+        return len(self.stores) == 1 and isinstance(only.value, Load) and not self.updates
+
+
+def stage(axes: Iterable[Axis], *stores: Store) -> Stage:
+    return Stage(tuple([axis for axis in axes if axis.extent != 1]), stores)
+
+
+def copy_stage(source: Node, target: Node) -> Stage:
+    axes = make_axes(target.shape)
+    return stage(axes, store(target, indices(axes), source[indices(axes)]))
+
+
+@dataclass(eq=False)
+class Iteration:
+    """A scan over row-major buffers. `writes` has one buffer for each output of its body."""
+
+    scan: Scan
+    reads: list[Node]
+    writes: list[Node]
+
+
+Step = Stage | Iteration
+
+
+@dataclass(frozen=True)
+class Program:
+    """Steps in an order that can run. Buffers without an entry in `strides` are row-major."""
+
+    steps: tuple[Step, ...]
+    outputs: tuple[Node, ...]
+    checks: tuple[Node, ...]
+    strides: Mapping[Node, tuple[int, ...]] = field(default_factory=dict)
+
+    @property
+    def visible(self) -> set[Node]:
+        return {*self.outputs, *self.checks}
+
+    def pruned(self, steps: Iterable[Step]) -> Program:
+        """This program with other steps, less the stores that nothing reads."""
+        needed = self.visible
+        kept: list[Step] = []
+        for step in reversed(list(steps)):
+            if needed.isdisjoint(step.writes):
+                continue
+            if isinstance(step, Stage) and not needed.issuperset(step.writes):
+                step = replace(step, stores=tuple(each for each in step.stores if each.target in needed))
+            needed.update(step.reads)
+            kept.append(step)
+        return replace(self, steps=tuple(reversed(kept)))
+
+
+def address(load: Load, strides: Mapping[Node, tuple[int, ...]]) -> Index:
+    """How many elements into its buffer a load reads."""
+    if len(load.index) == 1 and load.source not in strides:
+        return load.index[0]
+    return weighted(load.index, strides.get(load.source) or row_major(load.source.shape))
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int], itemsize: int | None = None) -> tuple[int, ...]:
+    """Strides with the dimensions in `order`, outermost first.
+
+    Given an `itemsize`, long rows are padded: to whole cache lines, and off the multiples that share cache sets.
+    """
+    strides = [0] * len(shape)
+    step = 1
+    for dim in reversed(order):
+        strides[dim] = step
+        padded = itemsize and step == 1 and shape[dim] * itemsize >= 256
+        step *= shape[dim]
+        if itemsize and padded:
+            lines = -(-step * itemsize // 64)
+            step = (lines + (lines % 16 == 0)) * 64 // itemsize
+    return tuple(strides)
+
+
+def extent_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of memory an array spans."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides)) if all(shape) else 0

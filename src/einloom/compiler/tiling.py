@@ -1,0 +1,189 @@
+"""Groups of stages, and the sizes of the tiles that they run in.
+
+Tiles keep a group's working set in cache and divide its work into tasks. They depend on shapes alone, never on
+the number of threads, which is why results do not either.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from einloom.compiler.schedule import Schedule
+from einloom.compiler.stage import Stage, nbytes
+from einloom.compiler.target import Target
+from einloom.ir.index import Axis, volume
+
+TASK_CYCLES = 8_000  # less than this is not worth handing to another thread
+LONG_TASK_CYCLES = 400_000
+MAX_CHUNKS = 64
+BLOCK_TERMS = 1024  # a register tile adds up at most about this many terms at a time
+
+Shared = Mapping[Stage, Axis]  # one loop around a whole group: the axis that it is in each stage
+
+
+@dataclass(eq=False)
+class Group:
+    """Stages that run as one kernel, tile by tile along some of the `shared` axes."""
+
+    schedules: Mapping[Stage, Schedule]
+    shared: Sequence[Shared]
+
+    def __post_init__(self) -> None:
+        self.stages = list(self.schedules)
+        self.writes = [node for stage in self.stages for node in stage.writes]
+        every = dict.fromkeys(node for stage in self.stages for node in stage.reads)
+        self.reads = [node for node in every if node not in self.writes]
+        self.passed = [node for node in self.writes if node in every]
+        self.cycles = sum(schedule.cycles for schedule in self.schedules.values())
+        self.has_panels = any(schedule.panels for schedule in self.schedules.values())
+
+
+def alone(stage: Stage, schedule: Schedule) -> Group:
+    axes = [axis for axis in (*schedule.loops, *schedule.over) if axis not in stage.ordered]
+    return Group({stage: schedule}, [{stage: axis} for axis in axes])
+
+
+@dataclass(eq=False)
+class Tile:
+    """A shared axis, cut into pieces of `size`. A task covers `chunk`, which is longer only if it `reduces`."""
+
+    axes: Shared
+    extent: int
+    size: int
+    chunk: int
+    reduces: bool
+    multiple: int = 1
+    least: int = 1
+
+    @property
+    def tasks(self) -> int:
+        return -(-self.extent // self.chunk)
+
+    def cut(self, pieces: float) -> int:
+        """The size of about `pieces` even parts."""
+        pieces = max(1, min(math.ceil(pieces), self.extent // self.least))
+        return min(self.extent, -(-self.extent // (pieces * self.multiple)) * self.multiple)
+
+    def resize(self, size: int) -> None:
+        self.size = min(size, self.size)
+        self.chunk = self.chunk if self.reduces else self.size
+
+
+def _tile(group: Group, axes: Shared, target: Target) -> Tile:
+    extent = next(iter(axes.values())).extent
+    vectors, rows, least = 1, 1, 1
+    for stage, axis in axes.items():
+        schedule = group.schedules[stage]
+        panel_bytes = sum(access.span * access.load.dtype.itemsize for access in schedule.panels)
+        if axis is schedule.vector:
+            vectors = max(vectors, schedule.width(axis))
+            least = max(least, 1 if schedule.panels else 64 if schedule.transposed else 256)
+        elif axis in stage.over:
+            least = max(least, (48 if schedule.panels else 16) * axis.extent // volume(stage.over))
+        elif axis in schedule.unroll:
+            rows = math.lcm(rows, schedule.width(axis))
+            if panel_bytes > target.level1 and len(group.stages) > 1:
+                least = max(least, 24)
+    multiple = vectors if vectors > 1 else rows
+    reduces = any(axis in stage.over for stage, axis in axes.items())
+    return Tile(axes, extent, extent, extent, reduces, multiple, min(extent, max(least, multiple)))
+
+
+class Tiler:
+    def __init__(self, group: Group, target: Target) -> None:
+        self.group, self.target = group, target
+        self.lead = max(group.stages, key=lambda stage: group.schedules[stage].cycles)
+        self.schedule = schedule = group.schedules[self.lead]
+        loops = [*schedule.loops, *schedule.over]
+        tiles = [_tile(group, axes, target) for axes in group.shared]
+        # Tasks that share a packed panel are neighbours, so that a thread packs it once.
+        tiles.sort(key=lambda tile: (not self.in_panels(tile), loops.index(tile.axes[self.lead])))
+        self.parallel = [tile for tile in tiles if not tile.reduces]
+        reducing = [tile for tile in tiles if tile.reduces]
+        self.reducing = max(reducing, key=lambda tile: min(tile.extent // tile.least, 8), default=None)
+        self.tiles = self.parallel + ([self.reducing] if self.reducing else [])
+
+        self.resident: list[tuple[int, list[Tile]]] = []
+        for stage, each in group.schedules.items():
+            self.resident += [(nbytes(node), self.tiles) for node in stage.writes if node in group.passed]
+            for access in each.panels:
+                if access.load.source not in group.passed:
+                    tiles = [tile for tile in self.tiles if tile.axes[stage] in access]
+                    self.resident.append((access.span * access.load.dtype.itemsize, tiles))
+        wanted = max(min(group.cycles / TASK_CYCLES, 32), group.cycles / LONG_TASK_CYCLES, 1)
+        self.wanted = 1 << int(math.log2(wanted))
+
+    def in_panels(self, tile: Tile) -> bool:
+        return any(tile.axes[self.lead] in access for access in self.schedule.panels)
+
+    def footprint(self, smallest: bool = False) -> float:
+        """The bytes that one tile of work should keep in cache."""
+        return sum(
+            size * math.prod((tile.least if smallest else tile.size) / tile.extent for tile in tiles)
+            for size, tiles in self.resident
+        )
+
+    @property
+    def tasks(self) -> int:
+        return math.prod(tile.tasks for tile in self.tiles)
+
+    def most_tasks(self) -> int:
+        return math.prod(tile.extent // tile.least for tile in self.parallel) * self.most_chunks()
+
+    def most_chunks(self) -> int:
+        """Into how many parts the reduced axis may split, while their partial results stay cheap."""
+        if self.reducing is None:
+            return 1
+        partial = traffic = 0
+        for stage, axis in self.reducing.axes.items():
+            if axis in stage.over:
+                partial += volume(stage.axes)
+                traffic += sum(access.span for access in self.group.schedules[stage].accesses if access.repeated)
+        most = max(traffic // (8 * partial), 1) if partial > 256 else MAX_CHUNKS
+        return min(most, self.reducing.extent // self.reducing.least, 16 if partial > 1 << 14 else MAX_CHUNKS)
+
+    def split_reduction(self, tile: Tile) -> None:
+        largest = max(self.schedule.accesses, key=lambda access: access.span)
+        steps = [largest.step(other.axes[self.lead]) for other in self.parallel]
+        outermost = all(step < largest.step(tile.axes[self.lead]) for step in steps)
+        available = math.prod(other.extent // other.least for other in self.parallel)
+        chunks = min(self.wanted if outermost else self.wanted // min(available * 2, self.wanted), self.most_chunks())
+        tile.size = tile.chunk = tile.cut(1 << int(math.log2(chunks)))
+        if self.schedule.panels and tile.axes[self.lead] in self.lead.over:
+            terms = volume(self.lead.over) * tile.chunk // tile.extent
+            tile.resize(tile.cut(tile.tasks * -(-terms // BLOCK_TERMS)) if terms > 2 * BLOCK_TERMS else tile.size)
+
+    def fit(self, budget: int) -> None:
+        for tile in self.tiles:
+            whole = self.footprint()
+            varying = [(size, tiles) for size, tiles in self.resident if tile in tiles]
+            share = sum(size * math.prod(each.size / each.extent for each in tiles) for size, tiles in varying)
+            if whole > budget and share:
+                room = max(budget - (whole - share), share * tile.least / tile.size)
+                largest = max(int(tile.size * room / share) // tile.multiple * tile.multiple, tile.least)
+                tile.resize(tile.cut(tile.extent / largest))
+
+    def spread(self) -> None:
+        order = list(self.parallel)
+        if self.schedule.panels:
+            shared, streamed = (sum(a.span for a in side) for side in (self.schedule.panels, self.schedule.broadcast))
+            if streamed > 2 * shared:  # then each thread should read only its own part of the streamed operand
+                order.sort(key=lambda tile: not any(tile.axes[self.lead] in a for a in self.schedule.broadcast))
+            if self.reducing and self.reducing.size < self.reducing.chunk:
+                for tile in order:  # each task packs its own panels, so it needs many rows to pay for them
+                    if tile.axes[self.lead] in self.schedule.unroll and not self.in_panels(tile):
+                        tile.least = min(tile.extent, 384)
+        for tile in order:
+            if self.tasks < self.wanted:
+                tile.resize(tile.cut(tile.tasks * self.wanted / self.tasks))
+
+    def choose(self) -> list[Tile]:
+        """The axes to tile, outermost first. One that reduces comes last."""
+        if self.reducing:
+            self.split_reduction(self.reducing)
+        self.fit(self.target.level2 // 2 if self.group.has_panels else self.target.level1)
+        self.spread()
+        # The first axis stays a tile even when it is whole, so that one kernel serves small and large inputs.
+        return [tile for tile in self.tiles if tile.size < tile.extent or tile in self.parallel[:1]]

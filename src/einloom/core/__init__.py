@@ -1,0 +1,1 @@
+"""`Tensor`, tracing, and the function transforms built on it."""

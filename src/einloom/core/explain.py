@@ -1,0 +1,109 @@
+"""`explain`: what a call compiles to, for people to read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from einloom.codegen.machine import assembly, host_target, named_target
+from einloom.codegen.printer import print_module
+from einloom.compiler.kernel import Level, Nest, Param, Scaled
+from einloom.compiler.lower.nest import lower
+from einloom.compiler.plan import Check, Launch, Plan
+from einloom.core.dispatch import Dispatcher
+from einloom.core.trace import suspended
+from einloom.ir import expr as ex
+from einloom.ir.expr import Apply, Reduce
+from einloom.ir.index import Atom, Index
+
+
+def _size(count: int) -> str:
+    return f"{count} B" if count < 10_000 else f"{count / 1e3:.0f} kB" if count < 10_000_000 else f"{count / 1e6:.0f} MB"
+
+
+class KernelReport:
+    """One kernel of a plan, with the sizes of this launch."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+        self.stages = len(launch.kernel.prologue) + len(launch.kernel.body)
+        self.tasks = launch.tasks
+
+    @property
+    def llvm(self) -> str:
+        return print_module([lower(self.launch.kernel)], self.launch.kernel.target)
+
+    @property
+    def assembly(self) -> str:
+        return assembly(self.llvm, self.launch.kernel.target)
+
+    def _number(self, index: Index) -> int:
+        """An extent, in a full tile."""
+
+        def atom(part: Atom) -> int:
+            if isinstance(part, Param):
+                return self.launch.params[part.number]
+            if isinstance(part, Scaled):
+                return atom(part.atom) * atom(part.factor)
+            span = next(span for span in self.launch.kernel.spans if span.count is part)
+            return self._number(span.step or span.chunk)
+
+        return index.const + sum(atom(part) * scale for part, scale in index.terms)
+
+    def _loops(self, nest: Nest, levels: tuple[Level, ...]) -> str:
+        def loop(level: Level) -> str:
+            step = f"{level.unroll}x{nest.lanes} lanes" if level.axis is nest.vector else f"{level.unroll}" * (level.unroll > 1)
+            return f"{self._number(level.extent)}{f' by {step}' * bool(step)}"
+
+        return "[" + ", ".join(map(loop, levels)) + "]"
+
+    def _stage(self, nest: Nest) -> str:
+        parts = ex.walk(each.value for each in nest.stores)
+        operations = " ".join(dict.fromkeys(part.op for part in parts if isinstance(part, Apply)))
+        reductions = [f"{part.op} over {self._loops(nest, nest.over)}" for part in parts if isinstance(part, Reduce)]
+        kind = "transpose" if nest.transposed else "register tile" if nest.tiled else "pack" if nest.panel or nest.period else "loops"
+        places = ", ".join("scratch" if getattr(each.target, "in_scratch", False) else "memory" for each in nest.stores)
+        return f"{' '.join([kind, self._loops(nest, nest.loops), *reductions[:1]])}: {operations or 'load'} -> {places}"
+
+    def __str__(self) -> str:
+        kernel, number = self.launch.kernel, self._number
+        tiles = [
+            f"{number(span.extent)} by {number(span.chunk)}{f' in steps of {number(span.step)}' if span.step else ''}"
+            for span in kernel.spans
+        ]
+        header = f"{self.tasks} task{'s' * (self.tasks != 1)}{f' over tiles [{chr(44).join(tiles)}]' * bool(tiles)}"
+        return "\n  ".join([header, *map(self._stage, kernel.prologue + kernel.body)])
+
+
+class Explanation:
+    """A plan. It prints as kernels, loops and memory; `memory` is the bytes of intermediates and one thread's scratch."""
+
+    def __init__(self, plan: Plan, labels: list[str]) -> None:
+        self.plan, self.labels = plan, labels
+        self.kernels = [KernelReport(launch) for launch in plan.launches]
+        self.memory = plan.arena + plan.scratch
+
+    def _lines(self, plan: Plan, reports: Iterator[tuple[int, KernelReport]]) -> Iterator[str]:
+        for step in plan.steps:
+            if isinstance(step, Launch):
+                yield from "kernel {}: {}".format(*next(reports)).splitlines()
+            elif isinstance(step, Check):
+                yield "check indices"
+            else:
+                yield f"repeat {step.length} times"
+                yield from (f"  {line}" for line in self._lines(step.body, reports))
+
+    def __repr__(self) -> str:
+        memory = f"memory: {_size(self.plan.arena)} of intermediates, {_size(self.plan.scratch)} of scratch a thread"
+        return "\n".join([*self._lines(self.plan, enumerate(self.kernels)), *self.labels, memory])
+
+
+def explain(function: Callable[..., Any], *args: Any, target: str | None = None, **kwargs: Any) -> Explanation:
+    """The plan that `jit(function)` would run for these arguments. Nothing is run.
+
+    `target` names another CPU, "haswell" or "x86-64". Each of `.kernels` has `.llvm` and `.assembly`.
+    """
+    with suspended():
+        recording, _ = Dispatcher(function, guarded=True).record(args, kwargs)
+    labels = [f"{name!r}: {node.dtype.name}{list(node.shape)}" for node, name in recording.trace.labels.items()]
+    return Explanation(recording.plan(named_target(target) if target else host_target()), labels)

@@ -1,0 +1,110 @@
+"""`jit`, and `operator`, which makes a formula callable both eagerly and under any transform."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from einloom.core import opened, tree
+from einloom.core.convert import from_dlpack, is_array, operand
+from einloom.core.dispatch import Dispatcher, Untraceable
+from einloom.core.eager import tracing
+from einloom.core.formula import store_result
+from einloom.core.script import MISS
+from einloom.core.tensor import OPEN, Tensor, active
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _as_tensors(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    return operand(value) if is_array(value) else value
+
+
+def jit(function: Callable[P, R]) -> Callable[P, R]:
+    """Compiles a function of tensors into one program.
+
+    The function's Python code runs once for each combination of shapes, dtypes and static arguments. Tensors and
+    floats are run-time values, and the tensors that it reaches by itself are read and written at each call.
+
+    >>> import einloom as el
+    >>> scaled = el.jit(lambda x, k: (x * k).sum())
+    >>> scaled(el.ones(3), 2.0), scaled(el.ones(3), 5.0)
+    (tensor(6.), tensor(15.))
+    """
+    if not callable(function):
+        raise TypeError(f"jit takes a function, not {type(function).__name__}")
+    dispatch = Dispatcher(function, guarded=True).__call__
+    is_tracing = active.get
+
+    @functools.wraps(function, updated=())
+    def compiled(*args: P.args, **kwargs: P.kwargs) -> R:
+        if is_tracing() is None:
+            return dispatch(args, kwargs)
+        if any(is_array(leaf) and not isinstance(leaf, Tensor) for leaf in tree.leaves((args, kwargs))):
+            args, kwargs = tree.map_leaves(_as_tensors, (args, kwargs))
+        return function(*args, **kwargs)
+
+    return compiled
+
+
+def _operator(formula: Callable[..., R], pointwise: bool) -> Callable[..., R]:
+    def traced(*args: Any, out: Any = None, **kwargs: Any) -> Any:
+        result = formula(*args, **kwargs)
+        return result if out is None else store_result(out, result)
+
+    dispatcher = Dispatcher(traced, guarded=False, integers=pointwise)
+    dispatch, versions, is_tracing = dispatcher.__call__, dispatcher.versions, active.get
+
+    def general(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_tracing() is None:
+            try:
+                return dispatch(args, kwargs)
+            except Untraceable:
+                pass
+        if "out" in kwargs:
+            kwargs["out"] = tree.map_leaves(lambda out: out if out is None else from_dlpack(out), kwargs["out"])
+        args, kwargs = tree.map_leaves(_as_tensors, (args, kwargs))
+        tensors = [leaf for leaf in tree.leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        if pointwise and tensors and all(tensor._layout is OPEN for tensor in tensors):
+            return opened.derived(tensors, lambda: general(args, kwargs))
+        with tracing():
+            return traced(*args, **kwargs)
+
+    @functools.wraps(formula)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return general(args, kwargs)
+
+    def binary(a: Tensor, b: Any) -> Any:
+        """The same call, with the least possible overhead for Python's operators."""
+        if is_tracing() is None:
+            try:
+                if type(b) is float:
+                    result = versions[a._layout, float][0](a, b)
+                else:
+                    result = versions[a._layout, b._layout][0](a, b)
+                if result is not MISS:
+                    return result
+            except (KeyError, AttributeError):
+                pass
+        if isinstance(b, Tensor | int | float | np.generic | list | tuple) or is_array(b):
+            return general((a, b), {})
+        return NotImplemented
+
+    call.binary = binary  # type: ignore[attr-defined]
+    return call
+
+
+def operator(formula: Callable[..., R]) -> Callable[..., R]:
+    """Makes an operator from a formula. It takes arrays for tensors, and `out=`; a warm call only runs its plan."""
+    return _operator(formula, pointwise=False)
+
+
+def pointwise_operator(formula: Callable[..., R]) -> Callable[..., R]:
+    """An operator whose ints are run-time values too, and which stays open if all of its tensors are."""
+    return _operator(formula, pointwise=True)

@@ -1,0 +1,108 @@
+"""How a tensor's elements lie in its memory, and the strided arrays that NumPy holds them in."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from einloom.ir.dtype import DType, as_dtype
+from einloom.ir.graph import Shape
+from einloom.ir.index import row_major
+from einloom.ir.interned import Interned
+from einloom.runtime.buffers import Array
+
+MAX_DIMS = 64  # as in NumPy, which holds the memory
+
+
+@dataclass(eq=False)
+class Layout(Interned):
+    """All that a compiled call must know about a tensor. Strides count elements, and may be negative."""
+
+    dtype: DType
+    shape: Shape
+    strides: tuple[int, ...]
+    writable: bool
+
+    def __post_init__(self) -> None:
+        if len(self.shape) > MAX_DIMS:
+            raise ValueError(f"a tensor has at most {MAX_DIMS} dimensions, not {len(self.shape)}")
+        self.size = math.prod(self.shape)
+        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides)] if self.size else []
+        self.lowest = sum(reach for reach in reaches if reach < 0)
+        self.span = 1 + sum(map(abs, reaches)) if self.size else 0
+        self.byte_strides = tuple([stride * self.dtype.itemsize for stride in self.strides])
+        moving = [dim for dim, reach in enumerate(reaches) if reach]
+        self.order = sorted(moving, key=lambda dim: -abs(self.strides[dim]))
+        self.memory_shape = tuple([self.shape[dim] for dim in self.order])
+        self.is_dense = tuple([self.strides[dim] for dim in self.order]) == row_major(self.memory_shape)
+        self.is_contiguous = not self.size or (self.is_dense and self.order == moving and self.span == self.size)
+
+    @property
+    def may_repeat(self) -> bool:
+        """Whether two positions might be one element, as after `expand`."""
+        reach = 0
+        for dim in reversed(self.order):
+            if abs(self.strides[dim]) <= reach:
+                return True
+            reach += abs(self.strides[dim]) * (self.shape[dim] - 1)
+        return math.prod(self.memory_shape) < self.size
+
+    def restrided(self, shape: Sequence[int], strides: Sequence[int]) -> Layout:
+        return make_layout(self.dtype, shape, strides, self.writable)
+
+    def strides_as(self, shape: Shape) -> list[int] | None:
+        """The strides that give the same elements in another shape, if there are any."""
+        if self.is_contiguous:
+            return list(row_major(shape))
+        runs: list[tuple[int, int]] = []  # the lengths and strides of evenly spaced elements, innermost last
+        for size, stride in zip(self.shape, self.strides):
+            if size > 1:
+                continues = runs and runs[-1][1] == stride * size
+                runs.append((runs.pop()[0] * size if continues else size, stride))
+        strides, (left, stride) = [], runs.pop()
+        for size in reversed(shape):
+            if left == 1 and runs:
+                left, stride = runs.pop()
+            if left % size:
+                return None
+            strides.append(stride)
+            left, stride = left // size, stride * size
+        return strides[::-1]
+
+    def array(self, memory: Array, offset: int) -> Array:
+        start = offset * self.dtype.itemsize if self.size else 0
+        return np.ndarray(self.shape, self.dtype.numpy, memory, start, self.byte_strides)
+
+
+def make_layout(dtype: DType, shape: Sequence[int], strides: Sequence[int] | None = None, writable: bool = True) -> Layout:
+    """Strides that no index ever multiplies are made row-major, so that equal layouts are one object."""
+    dense = row_major(shape)
+    if strides is not None and all(shape):
+        dense = tuple([stride if size > 1 else usual for size, stride, usual in zip(shape, strides, dense)])
+    return Layout(dtype, tuple(shape), dense, writable)
+
+
+@lru_cache(4096)
+def layout_of(dtype: np.dtype[Any], shape: Shape, byte_strides: tuple[int, ...], writable: bool) -> Layout:
+    return make_layout(as_dtype(dtype), shape, [stride // dtype.itemsize for stride in byte_strides], writable)
+
+
+class _Span:
+    def __init__(self, owner: Array, start: int, nbytes: int) -> None:
+        self.owner = owner
+        data = (start, not owner.flags.writeable)
+        self.__array_interface__ = {"shape": (nbytes,), "typestr": "|u1", "data": data, "version": 3}
+
+
+def address_of(array: Array) -> int:
+    return array.__array_interface__["data"][0]
+
+
+def span_of(array: Array, shift: int, nbytes: int) -> Array:
+    """The bytes that start `shift` bytes from an array's first element. They keep its memory alive."""
+    return np.asarray(_Span(array, address_of(array) + shift, nbytes))

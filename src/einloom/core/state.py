@@ -1,0 +1,66 @@
+"""Objects that hold state for compiled functions: modules and optimisers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+from einloom.core.script import Number
+from einloom.core.tensor import Tensor, active
+
+
+def supplied(holder: dict[Any, Any], key: Any, value: float) -> Any:
+    """`holder[key]`, which under `jit` is read again at each call."""
+    trace = active.get()
+    if trace is None or trace.is_eager:
+        return value
+    script = trace.script
+    getter = script.constant(dict.__getitem__)
+    return Number(script, script.assign(f"{getter}({script.constant(holder)}, {script.constant(key)})"), value)
+
+
+class Stateful:
+    """`jit` guards every attribute of such an object, and treats its floats as run-time values."""
+
+    def __getattribute__(self, name: str) -> Any:
+        value = object.__getattribute__(self, name)
+        if type(value) is float and name in (attributes := object.__getattribute__(self, "__dict__")):
+            return supplied(attributes, name, value)
+        return value
+
+
+class Settings(dict[str, Any], Stateful):
+    """A dict whose float items are run-time values under `jit`."""
+
+    def __getitem__(self, key: str) -> Any:
+        value = super().__getitem__(key)
+        return supplied(self, key, value) if type(value) is float else value
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def items(self) -> Any:
+        return {key: self[key] for key in self}.items()
+
+    def values(self) -> Any:
+        return {key: self[key] for key in self}.values()
+
+
+class Parameterised(Stateful):
+    """An object that gradients can be taken by."""
+
+    def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        raise NotImplementedError
+
+    def with_parameters(self, replace: Callable[[Tensor], Tensor]) -> Self:
+        """A copy that shares everything but its parameters."""
+        raise NotImplementedError
+
+
+class ParameterName(str):
+    """A key in a module's gradient. It remembers its parameter, so that an optimiser needs no names."""
+
+    parameter: Tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)

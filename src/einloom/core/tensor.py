@@ -1,0 +1,222 @@
+"""`Tensor`: a strided view of memory or, while a function is traced, of a value in the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from einloom.core.layout import Layout, layout_of, make_layout, span_of
+from einloom.ir.dtype import DType
+from einloom.ir.graph import Shape
+from einloom.ir.index import Index
+from einloom.runtime.buffers import Array
+
+if TYPE_CHECKING:
+    from einloom.core.trace import Trace
+    from einloom.ops.methods import Methods
+else:
+    Methods = object  # `ops.methods` adds them, since operators are a later layer
+
+active: ContextVar[Trace | None] = ContextVar("einloom trace", default=None)
+
+
+class TraceError(RuntimeError):
+    """Python code did something that a compiled function could not repeat."""
+
+
+class Tensor(Methods):
+    """An n-dimensional array. Make one with `einloom.tensor`, `einloom.asarray` or a factory such as `zeros`."""
+
+    # A concrete tensor has an `_array`, at `_offset` in the contiguous array `_storage`. A traced one has no array,
+    # and its storage is a cell of the trace. An open one has no layout yet, and its storage is a recipe.
+    __slots__ = ("__weakref__", "_array", "_layout", "_offset", "_storage")
+    _layout: Layout
+    _array: Any
+    _storage: Any
+    _offset: Any
+
+    __array_ufunc__ = None  # so that `array + tensor` is the tensor's to compute
+
+    def __init__(self, *args: Any) -> None:
+        raise TypeError("make a tensor with einloom.tensor(data) or a factory such as einloom.zeros(shape)")
+
+    @property
+    def shape(self) -> Shape:
+        return self._layout.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._layout.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.shape)
+
+    @property
+    def device(self) -> str:
+        return "cpu"
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[axis_number(dim, self.ndim)]
+
+    def stride(self, dim: int | None = None) -> Any:
+        return self._layout.strides if dim is None else self._layout.strides[axis_number(dim, self.ndim)]
+
+    def numel(self) -> int:
+        return self._layout.size
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def is_contiguous(self) -> bool:
+        return self._layout.is_contiguous
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+    def numpy(self) -> Array:
+        """A NumPy array over the same memory."""
+        if trace := active.get():
+            return trace.value_of(self)
+        return concrete(self)._array.view()
+
+    def item(self) -> Any:
+        if self.numel() != 1:
+            raise ValueError(f"a tensor of shape {self.shape} has {self.numel()} elements, so it is not one number")
+        return self.numpy().item()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if self.dtype.is_floating_point or self.numel() != 1:
+            raise TypeError("only a tensor of one integer can be used as an index")
+        return int(self.item())
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter([self[row] for row in range(len(self))])
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.numpy(), dtype, copy=copy)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (type(self), self.dtype, self.shape, self.numpy().tobytes())
+
+    def __format__(self, spec: str) -> str:
+        readable = self._array is not None or (self._layout is not OPEN and self._storage.trace.is_eager)
+        return format(self.item(), spec) if spec or (readable and not self.shape) else repr(self)
+
+    def __repr__(self) -> str:
+        if self._layout is OPEN:
+            return "tensor(<open>)"
+        trace = active.get()
+        if not (trace.can_read if trace else self._array is not None):
+            return f"tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
+        values = self.numpy().astype(self.dtype.compute.numpy, copy=False)
+        text = np.array2string(values, precision=4, separator=", ", prefix="tensor(")
+        shape = f", shape={self.shape}" * (not self.numel() and self.ndim > 1)
+        return f"tensor({text}{shape}{f', dtype={self.dtype}' * (self.dtype.name not in ('float32', 'int64', 'bool'))})"
+
+    def backward(self, *args: Any, **kwargs: Any) -> None:
+        raise TraceError(NO_TAPE)
+
+    @property
+    def grad(self) -> None:
+        raise AttributeError(NO_TAPE)
+
+
+NO_TAPE = (
+    "einloom differentiates functions, not tensors. Write\n"
+    "    loss, grads = einloom.value_and_grad(lambda model: loss_of(model))(model)\n"
+    "    optimiser.step(grads)"
+)
+
+
+class _NoLayout:
+    def __getattr__(self, name: str) -> Any:
+        raise ValueError("this tensor is open: it has no shape until einsum or a pointwise operation gives it one")
+
+
+OPEN: Any = _NoLayout()
+
+
+def make(layout: Layout, array: Array | None, storage: Any, offset: Index | int = 0, kind: type[Tensor] = Tensor) -> Tensor:
+    made = object.__new__(kind)
+    made._layout, made._array, made._storage, made._offset = layout, array, storage, offset
+    return made
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """Gives `tensor` the memory of `other`, and keeps its identity."""
+    tensor._layout, tensor._array, tensor._storage, tensor._offset = other._layout, other._array, other._storage, other._offset
+
+
+def from_array(array: Array) -> Tensor:
+    """A tensor over an array's memory. Kernels cannot read swapped or unaligned elements, so those are copied."""
+    flags = array.flags
+    if not (flags.aligned and array.dtype.isnative):
+        array = array.astype(array.dtype.newbyteorder("="))
+        array.flags.writeable = False  # a write would not reach the original
+        flags = array.flags
+    layout = layout_of(array.dtype, array.shape, array.strides, flags.writeable)
+    if flags.c_contiguous:
+        return make(layout, array, array)
+    memory = span_of(array, layout.lowest * array.itemsize, layout.span * array.itemsize)
+    return make(layout, array, memory, -layout.lowest)
+
+
+def _unpickle(kind: type[Tensor], dtype: DType, shape: Shape, data: bytes) -> Tensor:
+    array = np.frombuffer(data, dtype.numpy).reshape(shape).copy()
+    return make(make_layout(dtype, shape), array, array, kind=kind)
+
+
+def concrete(tensor: Tensor) -> Tensor:
+    if tensor._array is None and tensor.shape is not None:
+        raise TraceError(
+            "this tensor was made while a function was being traced, and has no value outside it. Return it from "
+            "the function, or copy it into an existing tensor with `existing.copy_(tensor)`"
+        )
+    return tensor
+
+
+def view(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], shift: Index | int = 0) -> Tensor:
+    """Another tensor over the same memory, starting `shift` elements on. The caller keeps it in bounds."""
+    layout = tensor._layout.restrided(shape, strides)
+    if trace := active.get():
+        tensor = trace.adopt(tensor)
+        return trace.tensor(layout, tensor._storage, tensor._offset + shift)
+    offset = concrete(tensor)._offset + shift
+    return make(layout, layout.array(tensor._storage, offset), tensor._storage, offset)
+
+
+def axis_number(dim: Any, ndim: int) -> int:
+    """`dim` counted from the front. A 0-d tensor takes 0 and -1, as in PyTorch."""
+    if isinstance(dim, bool) or not isinstance(dim, int | np.integer):
+        raise TypeError(f"a dimension is an integer, not {type(dim).__name__}")
+    count = max(ndim, 1)
+    if not -count <= dim < count:
+        raise IndexError(f"dimension {dim} is out of range for a tensor with {ndim} dimensions")
+    return int(dim) % count

@@ -1,0 +1,1 @@
+"""The intermediate representations: dtypes, indices, scalar expressions, graph nodes and loops."""

@@ -1,0 +1,1 @@
+"""The index notation: parses a spec, solves its sizes and builds its graph."""

@@ -1,0 +1,211 @@
+"""Making tensors, and converting them."""
+
+from __future__ import annotations
+
+import math
+import operator as builtin
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from einloom.core import opened, tree
+from einloom.core.convert import copied, from_data, from_dlpack, is_array, operand
+from einloom.core.formula import define, element, is_number, joined, node, result_type, wrap
+from einloom.core.jit import operator, pointwise_operator
+from einloom.core.script import Number
+from einloom.core.tensor import Tensor, active
+from einloom.core.trace import current
+from einloom.ir import expr as ex
+from einloom.ir import graph
+from einloom.ir.dtype import DType, as_dtype, float32, float64, int64
+from einloom.ir.graph import Shape
+from einloom.ir.index import ravel
+
+__all__ = [
+    "arange", "asarray", "clone", "empty", "empty_like", "eye", "from_numpy", "full", "full_like", "linspace",
+    "offsets", "ones", "ones_like", "stretch", "tensor", "zeros", "zeros_like",
+]  # fmt: skip
+
+
+def as_shape(sizes: Sequence[Any], least: int = 0) -> Shape:
+    """A shape given as one sequence, or as several integers."""
+    if len(sizes) == 1 and isinstance(sizes[0], tuple | list):
+        sizes = sizes[0]
+    shape = tuple(map(builtin.index, sizes))
+    if min(shape, default=0) < least:
+        raise ValueError(f"a shape cannot have a negative size: {shape}")
+    if math.prod(max(size, 1) for size in shape) >= 1 << 60:
+        raise MemoryError(f"a tensor of shape {shape} has too many elements to address")
+    return shape
+
+
+def check_device(device: Any) -> None:
+    if device is not None and str(device) != "cpu":
+        raise ValueError(f"einloom runs only on the device 'cpu', not {device!r}")
+
+
+def chosen_dtype(dtype: Any, device: Any, default: DType = float32) -> DType:
+    check_device(device)
+    return default if dtype is None else as_dtype(dtype)
+
+
+@pointwise_operator
+def converted(input: Tensor, dtype: DType) -> Tensor:
+    return wrap(graph.pointwise(lambda x: x.cast(dtype.compute), node(input), dtype=dtype))
+
+
+def clone(input: Tensor) -> Tensor:
+    """A copy, in row-major memory of its own."""
+    return converted(input, operand(input).dtype)
+
+
+def to(input: Tensor, *targets: Any, dtype: Any = None, device: Any = None, copy: bool = False) -> Tensor:
+    """The tensor in a dtype, on a device, or like another tensor. It is the same tensor if nothing changes."""
+    for target in targets:
+        if isinstance(target, str):
+            device = target
+        else:
+            dtype = target.dtype if isinstance(target, Tensor) else target
+    check_device(device)
+    if dtype is not None and (opened.is_open(input) or as_dtype(dtype) is not input.dtype):
+        return converted(input, as_dtype(dtype))
+    return clone(input) if copy else input
+
+
+def tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    """A copy of an array, a tensor, or nested lists of numbers. Python floats become float32.
+
+    >>> import einloom as el
+    >>> el.tensor([[1, 2], [3, 4]]).sum(0)
+    tensor([4, 6])
+    """
+    check_device(device)
+    dtype = None if dtype is None else as_dtype(dtype)
+    if active.get() is None and not isinstance(data, Tensor):
+        if not is_array(data):
+            return from_data(data, dtype)
+        source = operand(data)
+        return copied(source.numpy(), dtype or source.dtype)
+    if is_number(data):
+        return full((), data, dtype=dtype)
+    if isinstance(data, list | tuple) and any(isinstance(x, Tensor) or type(x) is Number for x in tree.leaves(data)):
+        rows = [tensor(row, dtype) for row in data]
+        if len({row.shape for row in rows}) > 1:
+            raise ValueError(f"the rows of a tensor must have one shape, not {[row.shape for row in rows]}")
+        shape = rows[0].shape
+        pieces = [((n, *[0] * len(shape)), graph.reshape(node(row), (1, *shape))) for n, row in enumerate(rows)]
+        return wrap(joined((len(rows), *shape), pieces, result_type(*rows)))
+    source = operand(data) if is_array(data) else from_data(data, dtype)
+    return converted(source, dtype or source.dtype)
+
+
+def asarray(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    """A tensor that shares the memory of an array where it can, and is otherwise a copy."""
+    return to(from_dlpack(data), dtype=dtype, device=device) if is_array(data) else tensor(data, dtype, device)
+
+
+def from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
+    """A tensor that shares the memory of a NumPy array."""
+    return from_dlpack(array)
+
+
+@operator
+def full(size: Sequence[int], fill_value: Any, *, dtype: Any = None, device: Any = None) -> Tensor:
+    """A tensor with one value throughout."""
+    dtype = chosen_dtype(dtype, device, result_type(fill_value))
+    if is_number(fill_value) and dtype.is_integer and not dtype.lowest <= fill_value <= dtype.highest:
+        raise OverflowError(f"{fill_value} does not fit in {dtype.name}")
+    if not is_number(fill_value) and operand(fill_value).shape:
+        raise ValueError(f"a fill value is a number or a 0-d tensor, not a tensor of shape {operand(fill_value).shape}")
+    return define(as_shape([size]), lambda *index: element(fill_value, (), dtype), dtype)
+
+
+def zeros(*size: Any, dtype: Any = None, device: Any = None, out: Tensor | None = None) -> Tensor:
+    """A tensor of zeros, float32 by default."""
+    return full(as_shape(size), 0, dtype=chosen_dtype(dtype, device), out=out)
+
+
+def ones(*size: Any, dtype: Any = None, device: Any = None, out: Tensor | None = None) -> Tensor:
+    """A tensor of ones, float32 by default."""
+    return full(as_shape(size), 1, dtype=chosen_dtype(dtype, device), out=out)
+
+
+def empty(*size: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    """A tensor to be overwritten. It holds zeros, so that no earlier data can leak through it."""
+    return zeros(*size, dtype=dtype, device=device)
+
+
+def full_like(input: Tensor, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Tensor:
+    """`full`, with the shape and dtype of `input`."""
+    input = operand(input)
+    return full(input.shape, fill_value, dtype=chosen_dtype(dtype, device, input.dtype))
+
+
+def zeros_like(input: Tensor, *, dtype: Any = None, device: Any = None) -> Tensor:
+    """`zeros`, with the shape and dtype of `input`."""
+    return full_like(input, 0, dtype=dtype, device=device)
+
+
+def ones_like(input: Tensor, *, dtype: Any = None, device: Any = None) -> Tensor:
+    """`ones`, with the shape and dtype of `input`."""
+    return full_like(input, 1, dtype=dtype, device=device)
+
+
+def empty_like(input: Tensor, *, dtype: Any = None, device: Any = None) -> Tensor:
+    """`empty`, with the shape and dtype of `input`."""
+    return zeros_like(input, dtype=dtype, device=device)
+
+
+@operator
+def arange(start: Any, end: Any = None, step: Any = 1, *, dtype: Any = None, device: Any = None) -> Tensor:
+    """The numbers from `start` up to but not including `end`. With one argument, from 0 up to it."""
+    start, end = (0, start) if end is None else (start, end)
+    start, end, step = (value if is_number(value) else value.item() for value in (start, end, step))
+    kind = result_type(start, end, step)
+    if step == 0 or not math.isfinite(end - start) or (end - start) * step < 0:
+        raise ValueError(f"cannot count from {start} to {end} in steps of {step}")
+    wide, dtype = float64 if kind.is_floating_point else int64, chosen_dtype(dtype, device, kind)
+    count = math.ceil((end - start) / step) if kind.is_floating_point else -((start - end) // step)
+    number = current().number
+    return define(as_shape([count]), lambda i: (ex.position(i).cast(wide) * number(step, wide) + number(start, wide)).cast(dtype.compute), dtype)
+
+
+@operator
+def linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, device: Any = None) -> Tensor:
+    """`steps` evenly spaced numbers from `start` to `end`, both included."""
+    dtype = chosen_dtype(dtype, device)
+    first, last = element(start, (), float64), element(end, (), float64)
+    step = (last - first) / max(steps - 1, 1)
+
+    def value(i: Any) -> ex.Expr:  # each half counts from its own end, so that both ends are exact
+        forward, backward = (ex.position(each).cast(float64) * step for each in (i, steps - 1 - i))
+        return ex.holds([(steps - 1) // 2 - i]).where(first + forward, last - backward).cast(dtype.compute)
+
+    return define(as_shape([steps]), value, dtype)
+
+
+@operator
+def eye(n: int, m: int | None = None, *, dtype: Any = None, device: Any = None) -> Tensor:
+    """A matrix with ones on its diagonal."""
+    dtype = chosen_dtype(dtype, device)
+    return define(as_shape([n, n if m is None else m]), lambda i, j: ex.holds([i - j, j - i]).cast(dtype.compute), dtype)
+
+
+def stretch(value: Any) -> Tensor:
+    """An open tensor: `value`, broadcast to whatever shape its first use needs."""
+
+    def fill(shape: Shape, fan_in: int) -> Tensor:
+        return (tensor(value) if is_number(value) else operand(value)).expand(shape)
+
+    return opened.new(fill, lasting=active.get() is None)
+
+
+@operator
+def _flat_positions(shape: Shape) -> Tensor:
+    return define(shape, lambda *index: ex.position(ravel(index, shape)))
+
+
+def offsets() -> Tensor:
+    """An open tensor that holds each cell's flat row-major index."""
+    return opened.new(lambda shape, fan_in: _flat_positions(shape), lasting=active.get() is None)

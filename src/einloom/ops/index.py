@@ -1,0 +1,170 @@
+"""`tensor[...]`, for reading and for writing, by PyTorch's rules."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from einloom.core import opened
+from einloom.core.convert import copied, is_array, operand
+from einloom.core.formula import broadcast_shapes, define, element, is_number, node, wrap
+from einloom.core.jit import operator, pointwise_operator
+from einloom.core.tensor import Tensor, TraceError, active, view
+from einloom.core.trace import current
+from einloom.ir import graph
+from einloom.ir.dtype import bool_, int64
+from einloom.ir.graph import Shape
+from einloom.ir.index import Axis, Index, indices, make_axes, volume
+from einloom.ops.create import tensor
+from einloom.ops.view import checked_index, position_in
+
+Picks = Sequence[Tensor | None]  # for each dimension, the tensor that indexes it
+
+
+def _normalised(item: Any) -> Any:
+    if isinstance(item, bool | np.bool_):
+        return operand(np.array(item))
+    if item is None or item is ... or isinstance(item, slice | int | np.integer):
+        return item
+    if isinstance(item, list | tuple | range) and not len(item):
+        item = np.zeros(0, np.int64)
+    if not (is_array(item) or isinstance(item, list | tuple | range)) or operand(item).dtype.is_floating_point:
+        kind = operand(item).dtype.name if is_array(item) or isinstance(item, list) else type(item).__name__
+        raise IndexError(f"an index is an integer, a slice, None, ..., or a tensor of integers or bools, not {kind}")
+    return operand(item)
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.dtype is bool_
+
+
+def _basic(input: Tensor, key: Any) -> tuple[Tensor, list[Tensor | None]]:
+    """Applies all that a view can express. What is left is a tensor, or None, for the first dimension it covers."""
+    items = [_normalised(item) for item in (key if isinstance(key, tuple) else (key,))]
+    used = sum(item.ndim if _is_mask(item) else item is not None and item is not ... for item in items)
+    ellipses = [place for place, item in enumerate(items) if item is ...]
+    if used > input.ndim or len(ellipses) > 1:
+        raise IndexError(f"too many indices, or more than one ..., for a tensor of shape {input.shape}")
+    place = ellipses[0] if ellipses else len(items)
+    items[place : place + 1] = [slice(None)] * (input.ndim - used)
+
+    dims = iter(enumerate(zip(input.shape, input._layout.strides)))
+    kept: list[tuple[int, int, Tensor | None]] = []
+    shift: Any = 0
+    for item in items:
+        if item is None or (_is_mask(item) and not item.shape):
+            kept.append((1, 0, item if item is None else view(item, (1,), (0,))))
+        elif _is_mask(item):
+            covered = [next(dims)[1] for _ in item.shape]
+            if item.shape != tuple(size for size, _ in covered):
+                raise IndexError(f"a mask of shape {item.shape} cannot index sizes {tuple(s for s, _ in covered)}")
+            kept += [(size, stride, None if n else item) for n, (size, stride) in enumerate(covered)]
+        else:
+            dim, (size, stride) = next(dims)
+            if isinstance(item, slice):
+                steps = range(*item.indices(size))
+                kept.append((len(steps), stride * steps.step, None))
+                shift += steps.start * stride if steps else 0
+            elif isinstance(item, Tensor) and item.shape:
+                kept.append((size, stride, item))
+            else:
+                shift += position_in(item, dim, size) * stride
+    return view(input, [size for size, _, _ in kept], [stride for _, stride, _ in kept], shift), [k[2] for k in kept]
+
+
+def _without_masks(picks: Picks) -> Picks:
+    found = list(picks)
+    for dim, pick in enumerate(picks):
+        if pick is not None and _is_mask(pick):
+            trace = active.get()
+            if trace and not trace.can_read:
+                raise TraceError("the size of what a mask selects depends on the data, so it cannot be traced; use einloom.where")
+            found[dim : dim + pick.ndim] = [copied(each, int64) for each in np.nonzero(pick.numpy())]
+    return found
+
+
+def _selection(shape: Shape, picks: Picks) -> tuple[tuple[Axis, ...], list[Index]]:
+    """The axes of what `picks` selects, and the place that each point of them refers to."""
+    dims = [dim for dim, pick in enumerate(picks) if pick is not None]
+    try:
+        picked = broadcast_shapes(*(pick.shape for pick in picks if pick is not None))
+    except ValueError as error:
+        raise IndexError(f"the index tensors' {error}") from None
+    first = dims[0] if dims[-1] - dims[0] < len(dims) else 0  # separated picks go to the front
+    rest = [size for size, pick in zip(shape, picks) if pick is None]
+    axes = make_axes([*rest[:first], *picked, *rest[first:]])
+    own, others = axes[first : first + len(picked)], iter(indices(axes[:first] + axes[first + len(picked) :]))
+    place = []
+    for dim, pick in enumerate(picks):
+        if pick is None:
+            place.append(next(others))
+        else:
+            place.append(checked_index(element(pick, indices(own)), own, dim, max(shape[dim], not volume(own))))
+    return axes, place
+
+
+@operator
+def _take(input: Tensor, picks: Picks) -> Tensor:
+    axes, place = _selection(input.shape, picks)
+    return wrap(graph.formula(axes, node(input)[place], input.dtype))
+
+
+def _fitted(value: Any, shape: Shape) -> Any:
+    """`value`, once it is known to broadcast to `shape`. Leading sizes of 1 may be spare."""
+    if is_number(value):
+        return value
+    value = operand(value)
+    opened.close(value, shape)
+    spare = max(value.ndim - len(shape), 0)
+    if math.prod(value.shape[:spare]) != 1 or any(a not in (1, b) for a, b in zip(value.shape[::-1], shape[::-1])):
+        raise ValueError(f"cannot write a value of shape {value.shape} to shape {shape}")
+    return view(value, value.shape[spare:], value.stride()[spare:])
+
+
+@pointwise_operator
+def copy_(input: Tensor, src: Any) -> Tensor:
+    """Overwrites the tensor with `src`, broadcast and converted."""
+    src, dtype = _fitted(src, input.shape), input.dtype
+    if is_number(src) and dtype.is_integer and not (dtype.lowest - 1 < src < dtype.highest + 1):
+        raise OverflowError(f"{src} does not fit in {dtype.name}")
+    current().write(input, node(define(input.shape, lambda *index: element(src, index, dtype), dtype)))
+    return input
+
+
+@operator
+def _put(input: Tensor, picks: Picks, value: Any) -> None:
+    axes, place = _selection(input.shape, picks)
+    new = element(_fitted(value, tuple(axis.extent for axis in axes)), indices(axes), input.dtype)
+    current().write(input, graph.scatter(node(input), axes, place, new))
+
+
+@operator
+def _put_where(input: Tensor, dim: int, mask: Tensor, value: Any) -> None:
+    def body(*index: Index) -> Any:
+        chosen = element(mask, index[dim : dim + mask.ndim])
+        return chosen.where(element(value, (), input.dtype), element(input, index))
+
+    current().write(input, node(define(input.shape, body, input.dtype)))
+
+
+def getitem(input: Tensor, key: Any) -> Tensor:
+    part, picks = _basic(input, key)
+    return part if all(pick is None for pick in picks) else _take(part, _without_masks(picks))
+
+
+def setitem(input: Tensor, key: Any, value: Any) -> None:
+    part, picks = _basic(input, key)
+    if isinstance(value, list | tuple):
+        value = tensor(value, input.dtype)
+    tensors = [(dim, pick) for dim, pick in enumerate(picks) if pick is not None]
+    if not tensors:
+        is_itself = isinstance(value, Tensor) and value._storage is part._storage and value._layout is part._layout
+        if not (is_itself and value._offset == part._offset):  # as in `x[i] += 1`, which has written already
+            copy_(part, value)
+    elif len(tensors) == 1 and _is_mask(tensors[0][1]) and not getattr(value, "shape", ()):
+        _put_where(part, *tensors[0], value)  # no size depends on the data
+    else:
+        _put(part, _without_masks(picks), value)

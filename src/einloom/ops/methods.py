@@ -1,0 +1,197 @@
+"""The methods and Python operators of `Tensor`. Each is one of the functions, or is derived from one here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from einloom.core.convert import to_dlpack
+from einloom.core.formula import store_result
+from einloom.core.jit import pointwise_operator
+from einloom.core.tensor import Tensor
+from einloom.ir import dtype as dtypes
+from einloom.ops import activation, create, index, join, linalg, logic, pointwise, reduce
+from einloom.ops import view as views
+
+Method = Callable[..., Tensor]
+
+
+def _in_place(function: Method) -> Method:
+    def write(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return store_result(input, function(input, *args, **kwargs))
+
+    write.__name__, write.__doc__ = f"{function.__name__}_", f"`{function.__name__}`, in place."
+    return pointwise_operator(write)
+
+
+def _infix(function: Any) -> Callable[[Any, Any], Tensor]:
+    return function.binary
+
+
+def _reflected(function: Method) -> Callable[[Any, Any], Tensor]:
+    return _infix(pointwise_operator(lambda input, other: function(other, input)))
+
+
+def _as(dtype: dtypes.DType) -> Callable[[Any], Tensor]:
+    return lambda input: create.to(input, dtype)
+
+
+class Methods:
+    """Type checkers see this as the base of `Tensor`; at run time its entries are copied there."""
+
+    __getitem__: Callable[[Any, Any], Tensor] = index.getitem
+    __setitem__: Callable[[Any, Any, Any], None] = index.setitem
+    __dlpack__: Callable[..., Any] = to_dlpack
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0
+
+    @property
+    def T(self: Any) -> Tensor:
+        """A view with the dimensions reversed."""
+        return views.permute(self, tuple(reversed(range(self.ndim))))
+
+    @property
+    def mT(self: Any) -> Tensor:
+        """A view with the last two dimensions swapped."""
+        return views.transpose(self, -2, -1)
+
+    def fill_(self: Any, value: Any) -> Tensor:
+        """Overwrites every element with one value."""
+        return index.copy_(self, value)
+
+    def zero_(self: Any) -> Tensor:
+        """Overwrites every element with 0."""
+        return index.copy_(self, 0)
+
+    def __pos__(self: Any) -> Tensor:
+        return self
+
+    copy_ = index.copy_
+    clone = create.clone
+    to = create.to
+    view = views.strict_view
+    expand = views.expand
+    contiguous = views.contiguous
+    flip = join.flip
+    broadcast_to = views.broadcast_to
+    chunk = views.chunk
+    detach = views.detach
+    diagonal = views.diagonal
+    flatten = views.flatten
+    movedim = views.movedim
+    narrow = views.narrow
+    permute = views.permute
+    reshape = views.reshape
+    select = views.select
+    split = views.split
+    squeeze = views.squeeze
+    t = views.t
+    transpose = views.transpose
+    unbind = views.unbind
+    unflatten = views.unflatten
+    unsqueeze = views.unsqueeze
+
+    all = reduce.all
+    amax = reduce.amax
+    amin = reduce.amin
+    any = reduce.any
+    argmax = reduce.argmax
+    argmin = reduce.argmin
+    logsumexp = reduce.logsumexp
+    max = reduce.max
+    mean = reduce.mean
+    min = reduce.min
+    prod = reduce.prod
+    std = reduce.std
+    sum = reduce.sum
+    var = reduce.var
+    bmm = linalg.bmm
+    dot = linalg.dot
+    matmul = linalg.matmul
+    mm = linalg.mm
+    mv = linalg.mv
+    outer = linalg.outer
+    softmax = activation.softmax
+    log_softmax = activation.log_softmax
+
+    abs, abs_ = pointwise.abs, _in_place(pointwise.abs)
+    add, add_ = pointwise.add, _in_place(pointwise.add)
+    ceil, ceil_ = pointwise.ceil, _in_place(pointwise.ceil)
+    clamp, clamp_ = pointwise.clamp, _in_place(pointwise.clamp)
+    cos, cos_ = pointwise.cos, _in_place(pointwise.cos)
+    div, div_ = pointwise.div, _in_place(pointwise.div)
+    erf, erf_ = pointwise.erf, _in_place(pointwise.erf)
+    exp, exp_ = pointwise.exp, _in_place(pointwise.exp)
+    expm1, expm1_ = pointwise.expm1, _in_place(pointwise.expm1)
+    floor, floor_ = pointwise.floor, _in_place(pointwise.floor)
+    floor_divide, floor_divide_ = pointwise.floor_divide, _in_place(pointwise.floor_divide)
+    fmod, fmod_ = pointwise.fmod, _in_place(pointwise.fmod)
+    log, log_ = pointwise.log, _in_place(pointwise.log)
+    log1p, log1p_ = pointwise.log1p, _in_place(pointwise.log1p)
+    log2, log2_ = pointwise.log2, _in_place(pointwise.log2)
+    logaddexp = pointwise.logaddexp
+    masked_fill, masked_fill_ = pointwise.masked_fill, _in_place(pointwise.masked_fill)
+    maximum = pointwise.maximum
+    minimum = pointwise.minimum
+    mul, mul_ = pointwise.mul, _in_place(pointwise.mul)
+    neg, neg_ = pointwise.neg, _in_place(pointwise.neg)
+    pow, pow_ = pointwise.pow, _in_place(pointwise.pow)
+    reciprocal, reciprocal_ = pointwise.reciprocal, _in_place(pointwise.reciprocal)
+    remainder, remainder_ = pointwise.remainder, _in_place(pointwise.remainder)
+    round, round_ = pointwise.round, _in_place(pointwise.round)
+    rsqrt, rsqrt_ = pointwise.rsqrt, _in_place(pointwise.rsqrt)
+    sign, sign_ = pointwise.sign, _in_place(pointwise.sign)
+    sin, sin_ = pointwise.sin, _in_place(pointwise.sin)
+    sqrt, sqrt_ = pointwise.sqrt, _in_place(pointwise.sqrt)
+    square, square_ = pointwise.square, _in_place(pointwise.square)
+    sub, sub_ = pointwise.sub, _in_place(pointwise.sub)
+    tanh, tanh_ = pointwise.tanh, _in_place(pointwise.tanh)
+    trunc, trunc_ = pointwise.trunc, _in_place(pointwise.trunc)
+    relu, relu_ = activation.relu, _in_place(activation.relu)
+    sigmoid, sigmoid_ = activation.sigmoid, _in_place(activation.sigmoid)
+    bitwise_and, bitwise_and_ = logic.bitwise_and, _in_place(logic.bitwise_and)
+    bitwise_left_shift, bitwise_left_shift_ = logic.bitwise_left_shift, _in_place(logic.bitwise_left_shift)
+    bitwise_not, bitwise_not_ = logic.bitwise_not, _in_place(logic.bitwise_not)
+    bitwise_or, bitwise_or_ = logic.bitwise_or, _in_place(logic.bitwise_or)
+    bitwise_right_shift, bitwise_right_shift_ = logic.bitwise_right_shift, _in_place(logic.bitwise_right_shift)
+    bitwise_xor, bitwise_xor_ = logic.bitwise_xor, _in_place(logic.bitwise_xor)
+    eq, eq_ = logic.eq, _in_place(logic.eq)
+    ge, ge_ = logic.ge, _in_place(logic.ge)
+    gt, gt_ = logic.gt, _in_place(logic.gt)
+    isfinite = logic.isfinite
+    isinf = logic.isinf
+    isnan = logic.isnan
+    le, le_ = logic.le, _in_place(logic.le)
+    logical_and, logical_and_ = logic.logical_and, _in_place(logic.logical_and)
+    logical_not, logical_not_ = logic.logical_not, _in_place(logic.logical_not)
+    logical_or, logical_or_ = logic.logical_or, _in_place(logic.logical_or)
+    logical_xor, logical_xor_ = logic.logical_xor, _in_place(logic.logical_xor)
+    lt, lt_ = logic.lt, _in_place(logic.lt)
+    ne, ne_ = logic.ne, _in_place(logic.ne)
+
+    __add__, __radd__, __iadd__ = _infix(add), _reflected(add), _infix(add_)
+    __sub__, __rsub__, __isub__ = _infix(sub), _reflected(sub), _infix(sub_)
+    __mul__, __rmul__, __imul__ = _infix(mul), _reflected(mul), _infix(mul_)
+    __truediv__, __rtruediv__, __itruediv__ = _infix(div), _reflected(div), _infix(div_)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _infix(floor_divide), _reflected(floor_divide), _infix(floor_divide_)
+    __mod__, __rmod__, __imod__ = _infix(remainder), _reflected(remainder), _infix(remainder_)
+    __pow__, __rpow__, __ipow__ = _infix(pow), _reflected(pow), _infix(pow_)
+    __and__, __rand__, __iand__ = _infix(bitwise_and), _reflected(bitwise_and), _infix(bitwise_and_)
+    __or__, __ror__, __ior__ = _infix(bitwise_or), _reflected(bitwise_or), _infix(bitwise_or_)
+    __xor__, __rxor__, __ixor__ = _infix(bitwise_xor), _reflected(bitwise_xor), _infix(bitwise_xor_)
+    __lshift__, __rlshift__, __ilshift__ = _infix(bitwise_left_shift), _reflected(bitwise_left_shift), _infix(bitwise_left_shift_)
+    __rshift__, __rrshift__, __irshift__ = _infix(bitwise_right_shift), _reflected(bitwise_right_shift), _infix(bitwise_right_shift_)
+    __matmul__, __rmatmul__ = _infix(matmul), _reflected(matmul)
+    __lt__, __le__, __gt__, __ge__ = _infix(lt), _infix(le), _infix(gt), _infix(ge)
+    __eq__: Any = _infix(eq)
+    __ne__: Any = _infix(ne)
+    __neg__, __abs__, __invert__ = neg, abs, bitwise_not
+
+    half, bfloat16, double, long = _as(dtypes.float16), _as(dtypes.bfloat16), _as(dtypes.float64), _as(dtypes.int64)
+    float, int, bool = _as(dtypes.float32), _as(dtypes.int32), _as(dtypes.bool_)
+
+
+for _name, _member in vars(Methods).items():
+    if _name not in ("__module__", "__doc__", "__dict__", "__weakref__", "__hash__", "__annotations__"):
+        setattr(Tensor, _name, _member)

@@ -1,0 +1,162 @@
+"""Reductions over some or all dimensions."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from einloom.core.convert import operand
+from einloom.core.formula import elementwise, node, rank_of, reduced, reduction_dtype, winner, wrap
+from einloom.core.jit import operator
+from einloom.core.tensor import Tensor
+from einloom.ir import graph
+from einloom.ir.expr import Expr
+from einloom.ir.graph import Node
+from einloom.ir.index import Axis, indices, make_axes, volume
+from einloom.ops.create import to
+from einloom.ops.pointwise import maximum, minimum
+from einloom.ops.view import axis_numbers
+
+__all__ = [
+    "all", "amax", "amin", "any", "argmax", "argmin", "logsumexp", "max", "mean", "min", "prod", "std", "sum", "var",
+]  # fmt: skip
+
+Dims = int | Sequence[int] | None
+
+
+class Selected(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def split_axes(input: Tensor, dim: Dims, keepdim: bool) -> tuple[list[Axis], list[Axis], Expr]:
+    """The axes of the result, the reduced axes, and the element at a point of both. No `dim` means all."""
+    axes = make_axes(input.shape)
+    dims = range(input.ndim) if dim is None or dim in ((), []) else axis_numbers(dim, input.ndim)
+    over = [axis for axis in axes if axis.id in dims]
+    kept = [Axis(len(axes) + axis.id, 1) if axis in over else axis for axis in axes if keepdim or axis not in over]
+    return kept, over, node(input)[indices(axes)]
+
+
+def _reduce(name: str, input: Any, dim: Dims, keepdim: bool, dtype: Any = None) -> Tensor:
+    input = to(operand(input), dtype=dtype)
+    kept, over, term = split_axes(input, dim, keepdim)
+    result = input.dtype if dtype and input.dtype.is_integer and name != "mean" else reduction_dtype(name, input.dtype)
+    if not volume(over) and name in ("max", "min", "argmax", "argmin"):
+        raise ValueError(f"there is no {name} over an empty dimension of shape {input.shape}")
+    if not volume(over) and name == "mean":
+        return wrap(graph.full([axis.extent for axis in kept], math.nan, result))
+    return wrap(reduced(name, kept, over, term, result))
+
+
+@operator
+def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """The sum. Integers and bools add up as int64."""
+    return _reduce("sum", input, dim, keepdim, dtype)
+
+
+@operator
+def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """The arithmetic mean."""
+    return _reduce("mean", input, dim, keepdim, dtype)
+
+
+@operator
+def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """The product."""
+    return _reduce("prod", input, dim, keepdim, dtype)
+
+
+@operator
+def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """The maximum. Tied winners share the gradient."""
+    return _reduce("max", input, dim, keepdim)
+
+
+@operator
+def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """The minimum. Tied winners share the gradient."""
+    return _reduce("min", input, dim, keepdim)
+
+
+@operator
+def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The position of the first maximum. NaN wins."""
+    return _reduce("argmax", input, dim, keepdim)
+
+
+@operator
+def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The position of the first minimum. NaN wins."""
+    return _reduce("argmin", input, dim, keepdim)
+
+
+@operator
+def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether any element is non-zero."""
+    return _reduce("any", input, dim, keepdim)
+
+
+@operator
+def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether every element is non-zero."""
+    return _reduce("all", input, dim, keepdim)
+
+
+@operator
+def logsumexp(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """`log(sum(exp(input)))`, without overflow."""
+    return _reduce("logsumexp", input, dim, keepdim)
+
+
+def _extreme(name: str, input: Tensor, dim: Any, keepdim: bool) -> Any:
+    if dim is None:
+        return _reduce(name, input, None, False)
+    if not isinstance(dim, int):
+        return (maximum if name == "max" else minimum)(input, dim)
+    input, places = operand(input), _reduce(f"arg{name}", input, dim, keepdim)
+    kept, over, term = split_axes(input, dim, keepdim)
+    return Selected(wrap(graph.formula(kept, winner(f"arg{name}", over, term, (), rank_of(over), 0), input.dtype)), places)
+
+
+@operator
+def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+    """The maximum of all elements; or `(values, indices)` along `dim`; or the larger of two tensors."""
+    return _extreme("max", input, dim, keepdim)
+
+
+@operator
+def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+    """The minimum of all elements; or `(values, indices)` along `dim`; or the smaller of two tensors."""
+    return _extreme("min", input, dim, keepdim)
+
+
+def _variance(input: Tensor, dim: Dims | bool, unbiased: bool | None, keepdim: bool, correction: float | None) -> Node:
+    """In two passes. The second also sums the deviations, which cancels the rounding error of the mean."""
+    dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+    wide = to(input, reduction_dtype("mean", input.dtype).compute)
+    deviation = wide - mean(wide, dim, True).detach()
+    count = volume(split_axes(input, dim, keepdim)[1])
+    freedom = builtins.max(count - (unbiased is not False if correction is None else correction), 0)
+    spread = sum(deviation * deviation, dim, keepdim) - sum(deviation, dim, keepdim) ** 2 / count
+    return node(spread.clamp(min=0) / freedom)
+
+
+@operator
+def var(
+    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: float | None = None
+) -> Tensor:
+    """The variance, with `correction` (1 by default) taken from the count."""
+    return to(wrap(_variance(operand(input), dim, unbiased, keepdim, correction)), operand(input).dtype)
+
+
+@operator
+def std(
+    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: float | None = None
+) -> Tensor:
+    """The standard deviation. Where it is 0, so is its gradient."""
+    variance = wrap(_variance(operand(input), dim, unbiased, keepdim, correction))
+    root = elementwise(lambda x: x.eq(0).where(0, x.eq(0).where(1, x).apply("sqrt")), variance)
+    return to(root, operand(input).dtype)

@@ -1,0 +1,234 @@
+"""Views: other shapes and orders over the same memory."""
+
+from __future__ import annotations
+
+import math
+import operator as builtin
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from einloom.core.convert import operand
+from einloom.core.formula import broadcast_shapes, element, require
+from einloom.core.tensor import Tensor, active, axis_number, view
+from einloom.ir import expr as ex
+from einloom.ir.dtype import int64
+from einloom.ir.graph import Shape
+from einloom.ir.index import Index
+from einloom.ops.create import as_shape, clone
+
+__all__ = [
+    "broadcast_to", "chunk", "detach", "diagonal", "flatten", "movedim", "narrow", "permute", "reshape", "select",
+    "split", "squeeze", "stop_gradient", "t", "transpose", "unbind", "unflatten", "unsqueeze",
+]  # fmt: skip
+
+
+def axis_numbers(dims: int | Sequence[int], ndim: int) -> list[int]:
+    found = [axis_number(dim, ndim) for dim in (dims if isinstance(dims, tuple | list) else [dims])]
+    if len(set(found)) < len(found):
+        raise ValueError(f"a dimension appears twice in {dims}")
+    return found
+
+
+def _resolved(sizes: Sequence[Any], total: int, what: object) -> Shape:
+    shape = as_shape(sizes, least=-1)
+    known = math.prod(size for size in shape if size != -1)
+    full = tuple(total // max(known, 1) if size == -1 else size for size in shape)
+    if shape.count(-1) > 1 or math.prod(full) != total or (-1 in shape and not known):
+        raise ValueError(f"cannot give {what}, with {total} elements, the shape {shape}")
+    return full
+
+
+def strict_view(input: Tensor, *shape: Any) -> Tensor:
+    """The same memory in another shape. It is an error if the strides do not allow that."""
+    full = _resolved(shape, input.numel(), f"shape {input.shape}")
+    strides = input._layout.strides_as(full)
+    if strides is None:
+        raise ValueError(f"shape {input.shape} with strides {input.stride()} has no view of shape {full}; use reshape")
+    return view(input, full, strides)
+
+
+def reshape(input: Tensor, *shape: Any) -> Tensor:
+    """The elements in another shape, where one size may be -1. It is a view where strides allow, or else a copy."""
+    input = operand(input)
+    full = _resolved(shape, input.numel(), f"shape {input.shape}")
+    return strict_view(input if input._layout.strides_as(full) is not None else clone(input), full)
+
+
+def contiguous(input: Tensor) -> Tensor:
+    """The tensor itself if it is row-major, or else a copy that is."""
+    return input if input.is_contiguous() else clone(input)
+
+
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    """Merges the dimensions from `start_dim` to `end_dim`."""
+    input = operand(input)
+    start, end = axis_number(start_dim, input.ndim), axis_number(end_dim, input.ndim) + 1
+    if start >= end:
+        raise ValueError(f"start_dim {start_dim} comes after end_dim {end_dim}")
+    return reshape(input, (*input.shape[:start], math.prod(input.shape[start:end]), *input.shape[end:]))
+
+
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    """Splits one dimension into several."""
+    input = operand(input)
+    dim = axis_number(dim, input.ndim)
+    parts = _resolved([sizes], input.shape[dim], f"dimension {dim}")
+    return reshape(input, (*input.shape[:dim], *parts, *input.shape[dim + 1 :]))
+
+
+def _picked(input: Tensor, dims: Sequence[int], shift: Index | int = 0) -> Tensor:
+    return view(input, [input.shape[dim] for dim in dims], [input._layout.strides[dim] for dim in dims], shift)
+
+
+def permute(input: Tensor, *dims: Any) -> Tensor:
+    """The dimensions in another order."""
+    input = operand(input)
+    order = axis_numbers(dims[0] if len(dims) == 1 else dims, input.ndim)
+    if len(order) != input.ndim:
+        raise ValueError(f"{order} is not an order for {input.ndim} dimensions")
+    return _picked(input, order)
+
+
+def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    """Swaps two dimensions."""
+    input = operand(input)
+    first, second = axis_number(dim0, input.ndim), axis_number(dim1, input.ndim)
+    return _picked(input, [{first: second, second: first}.get(dim, dim) for dim in range(input.ndim)])
+
+
+def t(input: Tensor) -> Tensor:
+    """The transpose of a matrix."""
+    if operand(input).ndim > 2:
+        raise ValueError(f"t takes at most 2 dimensions, not {operand(input).ndim}; use transpose")
+    return transpose(input, 0, -1)
+
+
+def movedim(input: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
+    """Moves dimensions to new places, and keeps the others in order."""
+    input = operand(input)
+    sources, places = axis_numbers(source, input.ndim), axis_numbers(destination, input.ndim)
+    if len(sources) != len(places):
+        raise ValueError(f"cannot move dimensions {source} to places {destination}")
+    moved, rest = dict(zip(places, sources)), (dim for dim in range(input.ndim) if dim not in sources)
+    return _picked(input, [moved[place] if place in moved else next(rest) for place in range(input.ndim)])
+
+
+def squeeze(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
+    """Drops the dimensions of size 1, or only those among `dim`."""
+    input = operand(input)
+    dims = range(input.ndim) if dim is None else axis_numbers(dim, input.ndim)
+    return _picked(input, [each for each, size in enumerate(input.shape) if size != 1 or each not in dims])
+
+
+def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    """Inserts a dimension of size 1."""
+    input = operand(input)
+    dim, strides = axis_number(dim, input.ndim + 1), input._layout.strides
+    return view(input, (*input.shape[:dim], 1, *input.shape[dim:]), (*strides[:dim], 0, *strides[dim:]))
+
+
+def expand(input: Tensor, *sizes: Any) -> Tensor:
+    """Repeats dimensions of size 1, and adds leading ones, without a copy. -1 keeps a size."""
+    wanted = as_shape(sizes, least=-1)
+    added = len(wanted) - input.ndim
+    shape = [input.shape[dim - added] if size == -1 and 0 <= added <= dim else size for dim, size in enumerate(wanted)]
+    if added < 0 or -1 in shape or broadcast_shapes(shape, input.shape) != tuple(shape):
+        raise ValueError(f"cannot expand shape {input.shape} to {wanted}")
+    return view(input, shape, [0] * added + [s * (size != 1) for size, s in zip(input.shape, input._layout.strides)])
+
+
+def broadcast_to(input: Tensor, size: Sequence[int]) -> Tensor:
+    """A view of the tensor, broadcast to `size`."""
+    return expand(operand(input), size)
+
+
+def index_error(value: int, dim: int, size: int, length: int = 1) -> IndexError:
+    what = f"index {value}" if length == 1 else f"a slice of length {length} from index {value}"
+    return IndexError(f"{what} is out of range for dimension {dim} of size {size}")
+
+
+def checked_index(value: ex.Expr, axes: Sequence[Any], dim: int, size: int, length: int = 1, wraps: bool = True) -> Index:
+    """A run-time integer as a position that leaves room for `length` elements. A bad one raises an IndexError."""
+    if size < length:
+        raise index_error(0, dim, size, length)
+    word = value.cast(int64)
+    start = (word < 0).where(word + size, word) if wraps and value.dtype.is_signed else word
+    require(axes, (start < 0) | (start > size - length), word, lambda found: index_error(found, dim, size, length))
+    return ex.lookup(start, size - length + 1)
+
+
+def position_in(index: Any, dim: int, size: int, length: int = 1) -> Index | int:
+    """An integer or a 0-d tensor as a checked position. Under a trace, a tensor stays a run-time value."""
+    if isinstance(index, Tensor) and active.get() and index.dtype.is_integer and not index.shape:
+        return checked_index(element(index, ()), (), dim, size, length)
+    value = builtin.index(index)
+    if not 0 <= value + size * (value < 0) <= size - length:
+        raise index_error(value, dim, size, length)
+    return value + size * (value < 0)
+
+
+def _along(input: Tensor, dim: int) -> tuple[Tensor, int]:
+    input = operand(input)
+    if not input.shape:
+        raise IndexError("a 0-d tensor has no dimension to take a part of")
+    return input, axis_number(dim, input.ndim)
+
+
+def narrow(input: Tensor, dim: int, start: int | Tensor, length: int) -> Tensor:
+    """`length` positions of a dimension, from `start`, which may be a 0-d tensor."""
+    input, dim = _along(input, dim)
+    shape = as_shape([*input.shape[:dim], length, *input.shape[dim + 1 :]])
+    return view(input, shape, input.stride(), position_in(start, dim, input.shape[dim], length) * input.stride(dim))
+
+
+def select(input: Tensor, dim: int, index: int | Tensor) -> Tensor:
+    """One position of a dimension, which is dropped."""
+    input, dim = _along(input, dim)
+    shift = position_in(index, dim, input.shape[dim]) * input.stride(dim)
+    return _picked(input, [each for each in range(input.ndim) if each != dim], shift)
+
+
+def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    """Every position of a dimension."""
+    input, dim = _along(input, dim)
+    return tuple(select(input, dim, place) for place in range(input.shape[dim]))
+
+
+def split(input: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    """Cuts a dimension into parts of one size, of which the last may be shorter, or of the sizes listed."""
+    input, dim = _along(input, dim)
+    size, sizes = input.shape[dim], split_size_or_sections
+    if not isinstance(sizes, Sequence):
+        sizes = [min(sizes, size - start) for start in range(0, size, sizes)] if sizes > 0 and size else [0]
+    if sum(sizes) != size:
+        raise ValueError(f"cannot split a dimension of size {size} by {split_size_or_sections}")
+    return tuple(narrow(input, dim, end - length, length) for end, length in zip(accumulate(sizes), sizes))
+
+
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    """Cuts a dimension into at most `chunks` parts."""
+    input, dim = _along(input, dim)
+    if chunks < 1:
+        raise ValueError(f"the number of chunks must be positive, not {chunks}")
+    return split(input, -(-input.shape[dim] // chunks) or [0] * chunks, dim)
+
+
+def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """A diagonal of two dimensions, as a last dimension in their place."""
+    input = operand(input)
+    rows, columns = axis_numbers([dim1, dim2], input.ndim)
+    kept, strides = [dim for dim in range(input.ndim) if dim not in (rows, columns)], input.stride()
+    length = max(0, min(input.shape[rows] + min(offset, 0), input.shape[columns] - max(offset, 0)))
+    shift = offset * strides[columns] if offset > 0 else -offset * strides[rows]
+    shape = [*(input.shape[dim] for dim in kept), length]
+    return view(input, shape, [*(strides[dim] for dim in kept), strides[rows] + strides[columns]], shift * bool(length))
+
+
+def detach(input: Tensor) -> Tensor:
+    """A view through which no gradient flows."""
+    input = operand(input)
+    return trace.detach(input) if (trace := active.get()) else view(input, input.shape, input.stride())
+
+
+stop_gradient = detach

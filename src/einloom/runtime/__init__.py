@@ -1,0 +1,1 @@
+"""Memory, threads, the kernel cache and the native runner of plans."""

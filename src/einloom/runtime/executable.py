@@ -1,0 +1,115 @@
+"""Loads a plan: compiles its kernels, encodes its steps, and binds them to the native runner."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from einloom.compiler.plan import Check, Launch, Place, Plan, Repeat
+from einloom.runtime import runner, threads
+from einloom.runtime.buffers import POOLED_BYTES, allocator
+from einloom.runtime.cache import kernel_address
+
+STACK_BYTES = 48 << 10  # a smaller workspace lives on the native stack
+GIL_CYCLES = 400_000  # a shorter plan keeps the GIL, since getting it back can take longer than the plan
+_METH_FASTCALL = 0x80
+
+_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+class Argument(NamedTuple):
+    """How the runner reads one argument; the fields are those of a record in `runner`."""
+
+    kind: int = runner.ARRAY
+    shift: int = 0
+    nbytes: int = 0
+    flags: int = 0
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("run", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
+
+
+@cache
+def _method() -> _MethodDef:
+    method = _MethodDef(b"run_plan", threads.native_functions()[0], _METH_FASTCALL, None)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(method))  # builtins point to it until the interpreter's last moment
+    return method
+
+
+class _Encoder:
+    def __init__(self, bases: int) -> None:
+        self.words: list[int] = []
+        self.bases = bases
+
+    def reserve(self, count: int) -> int:
+        self.bases += count
+        return self.bases - count
+
+    def encode(self, plan: Plan, first: int) -> None:
+        """`first` is where the plan's own bases start in the runner's table."""
+        for step in plan.steps:
+            if isinstance(step, Launch):
+                arguments = [word for base, offset in step.pointers for word in (first + base, offset)]
+                arguments += step.params
+                header = (5 + len(arguments), kernel_address(step.kernel), step.tasks, int(step.cycles / step.tasks) + 20)
+                self.words += [runner.LAUNCH, *header, *arguments]
+            elif isinstance(step, Check):
+                self.words += [runner.CHECK, first + step.place.base, step.place.offset, step.number]
+            else:
+                self.repeat(step, first)
+
+    def repeat(self, step: Repeat, outer: int) -> None:
+        body, carries = step.body, len(step.carries)
+        inputs = self.reserve(body.inputs + body.results + 1)
+        results, spares, counter = inputs + body.inputs, self.reserve(carries), self.reserve(1)
+
+        def point(base: int, place: Place) -> None:
+            self.words += [runner.POINT, base, outer + place.base, place.offset]
+
+        for number, carry in enumerate(step.carries):
+            point(inputs + number, carry.initial)
+            point(results + number, carry.result if step.length % 2 else carry.spare)
+            point(spares + number, carry.spare if step.length % 2 else carry.result)
+        cursors = [*enumerate(step.inputs, inputs + carries), *enumerate(step.outputs, results + carries)]
+        for base, cursor in cursors:
+            point(base, cursor.start)
+        point(results + body.results, step.arena)
+        self.words += [runner.COUNT, counter, step.length]
+        start = len(self.words)
+        self.encode(body, inputs)
+        for number in range(carries):
+            old, new, spare = inputs + number, results + number, spares + number
+            self.words += [runner.POINT, old, new, 0, runner.POINT, new, spare, 0, runner.POINT, spare, old, 0]
+        for base, cursor in cursors:
+            self.words += [runner.POINT, base, base, cursor.step] * bool(cursor.step)
+        self.words += [runner.REPEAT, counter, len(self.words) - start]
+
+
+def load(plan: Plan, inputs: Sequence[Argument]) -> Callable[..., Any]:
+    """A function of the plan's inputs and then its result arrays. It returns the runner's status."""
+    encoder = _Encoder(plan.inputs + plan.results + 1)
+    encoder.encode(plan, 0)
+    parallel = any(launch.tasks > 1 for launch in plan.launches)
+    if parallel:
+        threads.start_workers()
+    on_stack = plan.arena + plan.scratch <= STACK_BYTES and not (parallel and plan.scratch)
+    header = (threads.POOL_ADDRESS, id(np.ndarray), encoder.bases, plan.arena, plan.scratch, on_stack, plan.cycles > GIL_CYCLES)
+    records = [word for argument in (*inputs, *[Argument()] * plan.results) for word in argument]
+    encoded = np.array([*header, *records, *encoder.words, runner.STOP], np.int64)
+    run = _new_builtin(ctypes.addressof(_method()), encoded, None)
+    if on_stack:
+        return run
+
+    @cache
+    def workspace(count: int) -> Callable[[], Any]:
+        size = plan.arena + plan.scratch * (count if parallel else 1)
+        return allocator((max(size, POOLED_BYTES),), np.dtype(np.uint8))
+
+    return lambda *arguments: run(*arguments, workspace(threads.wanted)())
