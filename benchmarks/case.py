@@ -1,5 +1,6 @@
 """What a benchmark case is, and the wrappers that run one formula in each library."""
 
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,7 +12,8 @@ class Case:
     """`runners` maps a library to a function from the NumPy inputs to the call to time.
 
     A case that is `measured` has runners that return seconds themselves. `flops` counts vector operations, with a
-    multiply-add as two; `nbytes` is the least memory traffic.
+    multiply-add as two; `nbytes` is the least memory traffic. Libraries must agree on the `summary` of the results
+    of their first `calls`.
     """
 
     name: str
@@ -22,6 +24,8 @@ class Case:
     nbytes: float = 0
     tolerance: float = 1e-4
     measured: bool = False
+    summary: Callable = np.asarray
+    calls: int = 1
 
     def arrays(self, seed):
         """Each input is a shape to fill with normal values, or a function of a generator."""
@@ -40,6 +44,11 @@ def einloom(function, compiled=True):
         return (lambda: call(*tensors)) if compiled else (lambda: function(el, *tensors))
 
     return runner
+
+
+def example(module, name):
+    """A function from one of the programs in examples/."""
+    return einloom(lambda el, *args: getattr(importlib.import_module(f"examples.{module}"), name)(*args))
 
 
 def torch(function, compiled=False):

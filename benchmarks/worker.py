@@ -41,7 +41,8 @@ def serve(pipe, seed):
             if action == "prepare":
                 calls = {key: call for key, call in calls.items() if key[0] == name}
                 call = calls[name, runner] = case.runners[runner](*case.arrays(seed))
-                pipe.send([] if case.measured else _arrays([call(), call()] if name.startswith("train") else call()))
+                results = [] if case.measured else [array for _ in range(case.calls) for array in _arrays(call())]
+                pipe.send(list(map(case.summary, results)))
             else:
                 pipe.send(calls[name, runner]() if case.measured else _seconds(calls[name, runner], 0.25))
         except Exception:

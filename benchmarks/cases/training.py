@@ -109,7 +109,7 @@ def _case(name, target, batch, side):
     if side:
         runners["torch channels-last"] = partial(_torch, side, channels_last=True)
     flops = 6 * batch * sum(np.prod(shape) * count for shape, count in zip(shapes, uses))
-    return Case(f"train/{name}", target, inputs, runners, flops, tolerance=1e-3)
+    return Case(f"train/{name}", target, inputs, runners, flops, tolerance=1e-3, calls=2)
 
 
 def cases(rng):

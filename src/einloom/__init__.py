@@ -7,8 +7,11 @@ from einloom.core.autodiff import grad as grad
 from einloom.core.autodiff import jvp as jvp
 from einloom.core.autodiff import value_and_grad as value_and_grad
 from einloom.core.autodiff import vjp as vjp
+from einloom.core.control import scan as scan
+from einloom.core.control import vmap as vmap
 from einloom.core.convert import from_dlpack as from_dlpack
 from einloom.core.explain import explain as explain
+from einloom.core.explain import label as label
 from einloom.core.formula import broadcast_shapes as broadcast_shapes
 from einloom.core.formula import result_type as result_type
 from einloom.core.jit import jit as jit
@@ -22,6 +25,8 @@ from einloom.notation.parse import NotationError as NotationError
 from einloom.ops import methods as _methods  # noqa: F401
 from einloom.ops.activation import *
 from einloom.ops.create import *
+from einloom.ops.cumulative import *
+from einloom.ops.gather import *
 from einloom.ops.join import *
 from einloom.ops.linalg import *
 from einloom.ops.logic import *

@@ -269,6 +269,9 @@ class _Printer:
         self.lines.append(f"  call void {self.name(arguments[0])}({', '.join(map(self.typed, arguments[1:]))})")
         return ""
 
+    def op_prefetch(self, value: Value, address: Value) -> str:
+        return self.call("void", "llvm.prefetch.p0", self.pair(address), ("i32", "0"), ("i32", "3"), ("i32", "1"))
+
     def op_stack(self, value: Value, size: Value) -> str:
         return self.emit(f"alloca i8, {self.typed(size)}, align 64")
 

@@ -67,7 +67,7 @@ def attach_epilogues(program: Program, target: Target) -> Program:
     apart = {*program.checks, *(step.updates for step in program.steps if isinstance(step, Stage))}
 
     def movable(step: Step) -> bool:
-        return isinstance(step, Stage) and not step.updates and apart.isdisjoint(step.writes)
+        return isinstance(step, Stage) and not step.updates and not step.selects and apart.isdisjoint(step.writes)
 
     for consumer in program.steps:
         if not isinstance(consumer, Stage) or consumer.reduction or not movable(consumer):

@@ -35,7 +35,7 @@ def _pairwise(program: Program, schedules: dict[Stage, Schedule], target: Target
             expands &= min(sides) >= 128 * volume(stage.over)
         else:
             follows = any(load.source in found and load.source.size == size for load in stage.loads)
-            expands = follows or (len(spans) > 1 and size >= 64 * max(spans))
+            expands = follows or 64 < 64 * max(spans, default=1) <= size
         if expands and not stage.updates:
             found.update(node for node in stage.writes if nbytes(node) > target.level2)
     return found - program.visible
@@ -72,7 +72,12 @@ def _merged(first: Group, second: Group, via: Node, pairwise: bool, target: Targ
     alone = min(Tiler(max(first, second, key=lambda group: group.cycles), target).most_tasks(), tiler.wanted, 8)
     if not merged.shared or tiler.most_tasks() < alone:
         return None
-    return merged if tiler.footprint(smallest=True) <= target.level2 * (64 if pairwise else 1) else None
+    if pairwise:  # anything is better than storing it
+        return merged if tiler.footprint(lambda tile: tile.least) <= 64 * target.level2 else None
+    # A product that is cut into short pieces of its reduction spends its time on the partial sums.
+    packs = any(schedule.panels and schedule.over[-1].extent >= 128 for schedule in merged.schedules.values())
+    footprint = tiler.footprint(lambda tile: tile.extent if packs and tile.reduces else tile.least)
+    return merged if footprint <= target.level2 * 0.6 else None
 
 
 def _gather(program: Program, schedules: dict[Stage, Schedule], pairwise: set[Node], target: Target) -> list[Unit]:

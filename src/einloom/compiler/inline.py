@@ -15,6 +15,7 @@ from einloom.ir import graph
 from einloom.ir.expr import Apply, Expr, Guard, Load, Reduce
 from einloom.ir.graph import Formula, Input, Node, Result, Scan, Scatter
 from einloom.ir.index import (
+    ZERO,
     Atom,
     Axis,
     Index,
@@ -67,7 +68,8 @@ def _worth_inlining(node: Formula, uses: Sequence[_Use], weight: int) -> bool:
         plain = all(index.is_affine for index in all_indices([node.expr]))
         return not reused or (plain and not any(isinstance(part, Guard) for part in parts))
     if node.size == 1:
-        return len({use.root for use in uses}) == 1 or len(parts) <= 4
+        cheap = ex.cost([node.expr]) <= 1
+        return (cheap and len(parts) <= 4) or (len({use.root for use in uses}) == 1 and (cheap or not reused))
     return sum(use.count for use in uses) <= node.size or (not reused and node.size >= EXPANSION * weight)
 
 
@@ -153,10 +155,12 @@ def _finished(made: Stage) -> Stage:
     def every_index() -> list[Index]:
         return all_indices(made.exprs) + [index for each in made.stores for index in each.index + each.conditions]
 
-    while found := find_split(every_index()):
+    while not made.selects and (found := find_split(every_index())):
         made = made.rewritten(split(*found, next_id(made.axes + made.over)))
     if any(index.lookups for index in every_index()):
         made = made.rewritten(_SafeLookups())
+    if made.reduction and made.selects:
+        made = replace(made, ordered=tuple(made.reduction.term[1].axes))
     if made.updates:
         (only,) = made.stores
         distinct = [axis for index in (*only.index, ravel(only.index, only.target.shape)) for axis in _distinct(index)]
@@ -167,8 +171,8 @@ def _finished(made: Stage) -> Stage:
 def inline(outputs: Sequence[Node], checks: Sequence[Node]) -> Program:
     roots = graph.replace([*checks, *outputs], {}, keep_variables=False)
     order = graph.topological(roots)
-    scanned = {operand for node in order if isinstance(node, Scan) for operand in node.operands}
-    stored = _choose_stored(order, {*roots, *scanned})
+    pinned = {*roots, *(operand for node in order if isinstance(node, Scan) for operand in node.operands)}
+    stored = _choose_stored(order, pinned)
 
     buffers: dict[Node, Node] = {}
     inlined: dict[Node, Expr] = {}
@@ -178,7 +182,7 @@ def inline(outputs: Sequence[Node], checks: Sequence[Node]) -> Program:
     def read(load: Load) -> Expr:
         source = load.source
         if source in buffers:
-            return buffers[source][load.index]
+            return buffers[source][[i if size > 1 else ZERO for i, size in zip(load.index, buffers[source].shape)]]
         assert isinstance(source, Formula)
         return substitute(inlined[source], source.axes, load.index)
 
@@ -189,16 +193,19 @@ def inline(outputs: Sequence[Node], checks: Sequence[Node]) -> Program:
         elif isinstance(node, Formula) and node not in stored:
             inlined[node] = rounded(expand(node.expr), node)
         elif isinstance(node, Formula):
-            buffers[node] = new_buffer(node.shape, node.dtype)
-            written = store(buffers[node], indices(node.axes), expand(node.expr))
-            key = (node.axes, written.value.pick(0)) if isinstance(written.value, Reduce) else (node,)
+            value = expand(node.expr)
+            # A value that does not vary along an axis is computed once for it.
+            axes = tuple(a if a in value.axes or node in pinned else Axis(a.id, 1) for a in node.axes)
+            buffers[node] = new_buffer([axis.extent for axis in axes], node.dtype)
+            written = store(buffers[node], indices(axes), value)
+            key = (axes, value.pick(0)) if isinstance(value, Reduce) else (node,)
             if key in siblings:  # another field of the same reduction
                 sibling = steps[siblings[key]]
                 assert isinstance(sibling, Stage)
-                steps[siblings[key]] = stage(node.axes, *sibling.stores, written)
+                steps[siblings[key]] = stage(axes, *sibling.stores, written)
             elif node.size:
                 siblings[key] = len(steps)
-                steps.append(stage(node.axes, written))
+                steps.append(stage(axes, written))
         elif isinstance(node, Scatter):
             before, buffers[node] = new_buffer(node.shape, node.dtype), new_buffer(node.shape, node.dtype)
             axes = make_axes(node.shape)
@@ -207,9 +214,11 @@ def inline(outputs: Sequence[Node], checks: Sequence[Node]) -> Program:
             written = Store(buffers[node], index, expand(node.value), conditions, node.accumulate)
             steps.append(Stage(node.axes, (written,), before))
         elif isinstance(node, Scan):
-            results: list[Node] = [new_buffer(result.shape, result.dtype) for result in node.results]
-            buffers.update(zip(node.results, results))
-            steps.append(Iteration(node, [buffers[operand] for operand in node.operands], results))
+            used = [result for result in node.results if result in stored or result.place < node.carries]
+            results: list[Node] = [new_buffer(result.shape, result.dtype) for result in used]
+            buffers.update(zip(used, results))
+            pruned = node.with_outputs(tuple(node.outputs[result.place] for result in used))
+            steps.append(Iteration(pruned, [buffers[operand] for operand in node.operands], results))
         else:
             assert isinstance(node, Result)
 

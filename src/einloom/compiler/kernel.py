@@ -8,6 +8,7 @@ from typing import Any
 from einloom.compiler.stage import Store
 from einloom.compiler.target import Target
 from einloom.ir.dtype import DType
+from einloom.ir.expr import Load
 from einloom.ir.graph import Node
 from einloom.ir.index import UNBOUNDED, Atom, Axis, Conditions, Index
 from einloom.ir.interned import Interned
@@ -64,7 +65,8 @@ class Level(Interned):
 class Nest(Interned):
     """The loops of one stage within a tile. Vectors never straddle a multiple of `panel`.
 
-    A nest with a `period` runs only for the first of each run of that many tasks that a thread takes.
+    A nest with a `period` runs only for the first of each run of that many tasks that a thread takes. What
+    is `prefetched` is fetched while the reduction runs, for the epilogue.
     """
 
     loops: tuple[Level, ...]
@@ -77,6 +79,7 @@ class Nest(Interned):
     tiled: bool
     panel: int
     period: Index | None
+    prefetched: tuple[Load, ...]
 
 
 @dataclass(eq=False)

@@ -15,6 +15,7 @@ from einloom.compiler.stage import (
     Program,
     Stage,
     Step,
+    address,
     dense_strides,
     new_buffer,
     stage,
@@ -22,7 +23,7 @@ from einloom.compiler.stage import (
 )
 from einloom.compiler.target import Target
 from einloom.ir.expr import Expr
-from einloom.ir.graph import Node
+from einloom.ir.graph import Input, Node
 from einloom.ir.index import Axis, Index, indices, make_axes, volume
 from einloom.ir.rewrite import Rewriter
 
@@ -36,13 +37,17 @@ def _preferred_axis(step: Stage, wanted: dict[Node, int]) -> Axis | None:
 
 
 def _wanted_dims(steps: Sequence[Step], pinned: set[Node]) -> dict[Node, int]:
-    """The dimension to keep contiguous, for buffers that reach a row-major one through pointwise stages."""
+    """The dimension to keep contiguous, for buffers that meet a row-major one through pointwise stages."""
     wanted = {}
     for node in pinned:
         if long := [dim for dim, extent in enumerate(node.shape) if extent > 1]:
             wanted[node] = long[-1]
     for step in reversed(steps):
-        if isinstance(step, Stage) and not step.reduction and (axis := _preferred_axis(step, wanted)):
+        if not isinstance(step, Stage) or step.reduction:
+            continue
+        inputs = [load for load in step.loads if isinstance(load.source, Input) and len(load.axes) > 1]
+        along = (_innermost(address(load, {})) for load in sorted(inputs, key=lambda load: -volume(load.axes)))
+        if axis := _preferred_axis(step, wanted) or next(along, None):
             for load in step.loads:
                 dims = [dim for dim, index in enumerate(load.index) if index.atom is axis]
                 if dims and load.source.size == volume(step.axes):

@@ -9,9 +9,9 @@ from einloom.compiler.flatten import Flat
 from einloom.compiler.kernel import Kernel, Level, Nest, Param, Pointer, Scaled, Span
 from einloom.compiler.localise import Cut, Local, Tiled
 from einloom.compiler.schedule import SHUFFLED_STRIDE, UNROLLED_TERMS
-from einloom.compiler.stage import Store
+from einloom.compiler.stage import Store, nbytes
 from einloom.compiler.target import Target
-from einloom.ir.expr import Apply, Expr, Guard, Load, Position, Reduce
+from einloom.ir.expr import Apply, Expr, Guard, Load, Position, Reduce, loads
 from einloom.ir.index import UNBOUNDED, Atom, Axis, Clamp, Div, Index, Lookup, Mod, fixed, volume
 
 SUM_BLOCK = 32  # float32 additions in a row, which keeps the rounding error of a long sum under 1e-6
@@ -20,8 +20,8 @@ SUM_BLOCK = 32  # float32 additions in a row, which keeps the rounding error of 
 class _Lifter:
     """Rebuilds expressions field by field: nothing may be simplified once the ranges are gone."""
 
-    def __init__(self, tiled: Tiled) -> None:
-        self.tiled = tiled
+    def __init__(self, tiled: Tiled, target: Target) -> None:
+        self.tiled, self.target = tiled, target
         self.values: list[int] = []
         self.params: dict[Hashable, Param] = {}
         self.pointers: dict[Flat, Pointer] = {}
@@ -53,14 +53,15 @@ class _Lifter:
         assert isinstance(atom, Lookup)
         return Lookup(self.expr(atom.expr))
 
-    def index(self, index: Index, strides: bool = False) -> Index:
-        """Lifts the constant, and the `strides` too in an address. Conditions need theirs to bound loops."""
+    def index(self, index: Index, strides: Hashable = None) -> Index:
+        """Lifts the constant. A condition keeps its coefficients, to bound loops with; in an address they are
+        lifted too, and equal ones share a parameter if they have the same `strides` key."""
         assert self.local is not None
         terms = []
         for atom, scale in index.terms:
             shuffled = atom is self.local.schedule.vector and abs(scale) <= SHUFFLED_STRIDE
             if strides and abs(scale) != 1 and not shuffled and scale != self.local.panel:
-                terms.append((Scaled(self.atom(atom), self.param(scale, self.atom(atom))), 1))
+                terms.append((Scaled(self.atom(atom), self.param(scale, (strides, self.atom(atom)))), 1))
             else:
                 terms.append((self.atom(atom), scale))
         if abs(index.const) <= 1:
@@ -81,7 +82,7 @@ class _Lifter:
                 return Apply(expr.op, tuple(map(self.expr, expr.operands)), expr.dtype)
             case Load(source=Flat() as memory):
                 pointer = Pointer(len(self.pointers), memory.dtype, memory in self.tiled.scratch)
-                return Load(self.pointers.setdefault(memory, pointer), (self.index(expr.index[0], strides=True),))
+                return Load(self.pointers.setdefault(memory, pointer), (self.index(expr.index[0], 1 + pointer.in_scratch),))
             case Position():
                 return Position(self.index(expr.index, strides=True), expr.dtype)
             case Guard():
@@ -102,7 +103,8 @@ class _Lifter:
         varying = local.extents.get(axis)
         unroll, width = schedule.unroll.get(axis, 1), schedule.width(axis)
         interior = edges = True
-        if schedule.panels or schedule.transposed:  # their code is large, so it pays to leave out what never runs
+        if schedule.panels or (schedule.transposed and any(each.schedule.panels for each in self.tiled.body)):
+            # A product's code is large, so it pays to leave out what never runs.
             cut = next((cut.tile for cut in self.tiled.cuts if varying and varying.atom is cut.count), None)
             lengths = [cut.extent, cut.chunk, cut.size] if cut else [axis.extent, *([1] if varying else [])]
             interior = axis.extent >= width
@@ -117,9 +119,11 @@ class _Lifter:
         if reduction is None:
             return ()
         fixed_size = local.extents.keys().isdisjoint(schedule.over) and schedule.vector not in schedule.over
-        if fixed_size and not schedule.panels and volume(schedule.over) * len(local.stage.parts) <= 16 * UNROLLED_TERMS:
-            if volume(schedule.over) <= UNROLLED_TERMS and not reduction.conditions:
-                return tuple(Level(self.axis(a), fixed(a.extent), a.extent, True, False, None) for a in schedule.over)
+        terms = volume(schedule.over)
+        window = terms <= UNROLLED_TERMS and (len(schedule.over) > 1 or terms <= SHUFFLED_STRIDE)
+        short = terms * len(local.stage.parts) <= 16 * UNROLLED_TERMS
+        if fixed_size and window and short and not schedule.panels and not reduction.conditions:
+            return tuple(Level(self.axis(a), fixed(a.extent), a.extent, True, False, None) for a in schedule.over)
         blocks: dict[Axis, int] = {}
         if reduction.op == "sum" and reduction.dtype.is_floating_point and not schedule.panels:
             inner = 1
@@ -130,6 +134,16 @@ class _Lifter:
                     break
                 inner *= steps
         return tuple(self.level(local, axis, blocks.get(axis)) for axis in schedule.over)
+
+    def streamed(self, local: Local) -> list[Load]:
+        """The large arrays that a register tile's epilogue touches: in short runs, which hardware cannot foresee."""
+        stage, vector = local.stage, local.schedule.vector
+        if not (stage.reduction and vector and local.schedule.panels) or volume(stage.over) < 32:
+            return []
+        inner = loads([stage.reduction])
+        places = [*(load for load in stage.loads if load not in inner), *(each.place for each in stage.stores)]
+        large = [place for place in places if place.source not in self.tiled.scratch and nbytes(place.source) > self.target.level2]
+        return [place for place in dict.fromkeys(large) if place.index[0].stride(vector) == 1 and not place.children]
 
     def nest(self, local: Local) -> Nest:
         self.local, self.axes, self.memo = local, dict(self.tile_axes), {}
@@ -145,6 +159,7 @@ class _Lifter:
             bool(schedule.panels),
             local.panel,
             self.size(local.period) if local.period else None,
+            tuple(place for place in map(self.expr, self.streamed(local)) if isinstance(place, Load)),
         )
 
     def span(self, cut: Cut) -> Span:
@@ -157,7 +172,7 @@ class _Lifter:
 
 def lift(tiled: Tiled, target: Target) -> tuple[Kernel, list[Flat], list[int]]:
     """The kernel, the memory behind each of its pointers, and the value of each of its parameters."""
-    lifter = _Lifter(tiled)
+    lifter = _Lifter(tiled, target)
     spans = tuple(map(lifter.span, tiled.cuts))
     prologue, body = tuple(map(lifter.nest, tiled.prologue)), tuple(map(lifter.nest, tiled.body))
     return Kernel(target, spans, prologue, body, len(lifter.pointers)), list(lifter.pointers), lifter.values

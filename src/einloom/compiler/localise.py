@@ -81,26 +81,26 @@ class _Localiser:
         self.group, self.strides, self.target = group, strides, target
         tiles = Tiler(group, target).choose()
         self.tiled = Tiled([Cut(tile, place) for place, tile in enumerate(tiles)], group.cycles)
-        self.private: dict[Node, tuple[Flat, tuple[int, ...]]] = {}
+        self.private: dict[Node, tuple[Flat, tuple[int, ...], list[Cut | None]]] = {}
         for writer in group.stages:
-            sizes = {cut.tile.axes[writer]: cut.tile.size for cut in self.tiled.cuts}
+            cuts: dict[object, Cut] = {cut.tile.axes[writer]: cut for cut in self.tiled.cuts}
             for each in writer.stores:
                 if each.target in group.passed and each.target not in outside:
-                    self.keep_in_scratch(each.target, [sizes.get(index.atom) for index in each.index])  # type: ignore[arg-type]
+                    self.keep_in_scratch(each.target, [cuts.get(index.atom) for index in each.index])
 
-    def keep_in_scratch(self, node: Node, sizes: list[int | None]) -> None:
-        shape = [size or extent for size, extent in zip(sizes, node.shape)]
+    def keep_in_scratch(self, node: Node, cuts: list[Cut | None]) -> None:
+        shape = [cut.tile.size if cut else extent for cut, extent in zip(cuts, node.shape)]
         whole = self.strides.get(node) or row_major(node.shape)
         order = sorted(range(len(shape)), key=lambda dim: (node.shape[dim] > 1, -whole[dim]))
         strides = dense_strides(shape, order, node.dtype.itemsize)
-        self.private[node] = self.tiled.new_scratch(extent_of(shape, strides), node), strides
+        self.private[node] = self.tiled.new_scratch(extent_of(shape, strides), node), strides, cuts
 
     def flat(self, load: Load) -> Expr:
         if load.source not in self.private:
             return flat_load(load, self.strides)
-        memory, strides = self.private[load.source]
-        at_origin = Rewriter({cut.origin: ZERO for cut in self.tiled.cuts})
-        return Load(memory, (at_origin.index(weighted(load.index, strides)),))
+        memory, strides, cuts = self.private[load.source]
+        local = [index.without(cut.origin) if cut else index for index, cut in zip(load.index, cuts)]
+        return Load(memory, (weighted(local, strides),))
 
     def add(self, whole: Stage) -> None:
         schedule = self.group.schedules[whole]

@@ -112,8 +112,8 @@ class _Scheduler:
         self.output_cost = max(ex.cost(stage.exprs) - self.term_cost, 0)
         guards = [part for part in stage.parts if isinstance(part, Guard | Reduce)]
         self.conditions = list(dict.fromkeys(condition for part in guards for condition in part.conditions))
-        dtypes = [access.load.dtype for access in self.loads + self.stores]
-        if reduction and any(part.dtype.is_floating_point for part in reduction.term):
+        dtypes = [access.load.dtype for access in self.loads + self.stores if access.address.axes or access.is_store]
+        if reduction and (stage.selects or reduction.term[0].dtype.is_floating_point):
             dtypes = [reduction.term[0].dtype]
         widths = [dtype.itemsize for dtype in dtypes if dtype.is_floating_point] or [d.itemsize for d in dtypes]
         self.lanes = min(target.vector_bytes // max(widths), 32)
@@ -171,7 +171,7 @@ class _Scheduler:
         over = [axis for axis in self.by_stride(stage.over, self.largest) if axis is not vector]
         every = self.loads + self.stores
         if vector is None:
-            cycles = self.outputs * (1 + self.output_cost / 2 + self.terms * (self.term_cost + 1) / 2)
+            cycles = self.outputs * (1 + self.output_cost / 2 + self.terms * (self.term_cost / 2 + 2 * bool(over)))
             return Schedule(cycles + sum(map(self.points, every)) / 2, tuple(loops), tuple(over))
 
         run = self.run(vector)
@@ -187,13 +187,16 @@ class _Scheduler:
             elif access.is_store and self.free:
                 cycles += points * share * 1.2
             elif worth_copying(access, vector, points, lanes):
-                cycles += points * share * 1.2 + access.span * TRANSPOSE_COST
+                # The copy is a stage of its own, and a later one will probably have to turn the result back.
+                cycles += points * share * 1.2 + access.span * TRANSPOSE_COST * 2 + 500
             else:
                 cycles += points * share * _vector_cost(access, vector, lanes)
 
         work = self.term_cost + self.output_cost + 2 * len(every)
         vectors = 4 if work <= 24 else 2 if work <= 48 else 1
-        vectors = vectors if length >= vectors * lanes else 2 if stage.over and length == 2 * lanes else 1
+        if stage.over and not across and length < 8 * lanes and length % lanes == 0:
+            # Each pass runs the whole reduction, so leave no single vectors over.
+            vectors = max(count for count in range(1, vectors + 1) if length // lanes % count == 0)
         unroll = {vector: vectors}
         shared = [axis for axis in loops if any(a.repeated and vector in a and axis not in a for a in self.loads)]
         if shared and work <= 24 and self.terms > UNROLLED_TERMS and not self.masked(shared[-1], ()):
@@ -292,11 +295,16 @@ def choose_schedule(
     scheduler = _Scheduler(stage, strides, target, free)
     vectors = [axis for axis in reversed(stage.axes + stage.over) if axis not in stage.ordered]
     candidates = [*scheduler.transposition(), *map(scheduler.plain, [*vectors, None])]
-    if stage.reduction:
+    if stage.selects:
+        (rank,), (along,) = stage.ordered, stage.over
+        loops = (*(axis for axis in stage.axes if axis is not rank), rank)
+        effort = volume(loops[:-1]) * (along.extent / 4 + 40 * rank.extent * math.log2(along.extent))
+        candidates = [Schedule(effort, loops, stage.over, along, scheduler.lanes)]
+    elif stage.reduction:
         candidates += scheduler.register_tiles()
 
     def cycles(schedule: Schedule) -> float:
-        misplaced = prefer is not None and schedule.vector in stage.axes and schedule.vector is not prefer
-        return schedule.cycles + misplaced * scheduler.outputs * TRANSPOSE_COST
+        misplaced = free and schedule.vector in stage.axes and schedule.vector is not (prefer or stage.axes[-1])
+        return schedule.cycles + misplaced * scheduler.outputs * (TRANSPOSE_COST if prefer else 0.05)
 
     return replace(min(candidates, key=cycles), accesses=(*scheduler.loads, *scheduler.stores))

@@ -12,6 +12,7 @@ from einloom.ir.expr import Expr, Load, Reduce
 from einloom.ir.graph import Node, Scan, Shape
 from einloom.ir.index import Axis, Conditions, Index, indices, make_axes, row_major, weighted
 from einloom.ir.interned import Interned
+from einloom.ir.reduction import SELECTIONS
 from einloom.ir.rewrite import Rewriter
 
 _names = count()
@@ -66,7 +67,7 @@ class Stage:
     """Stores at each point of `axes`. All values at a point are computed before any is stored.
 
     The stores share at most one reduction. A scatter `updates` a buffer: its target is the same memory, and its
-    `ordered` axes may reach one cell twice, so they run in order on one thread.
+    `ordered` axes may reach one cell twice, so they run in order on one thread. So does the rank of a selection.
     """
 
     axes: tuple[Axis, ...]
@@ -80,6 +81,7 @@ class Stage:
         self.loads = [part for part in self.parts if isinstance(part, Load)]
         self.reduction = next((part.pick(0) for part in self.parts if isinstance(part, Reduce)), None)
         self.over = self.reduction.over if self.reduction else ()
+        self.selects = self.reduction is not None and self.reduction.op in SELECTIONS
         self.writes = [each.target for each in self.stores]
         self.reads = list(dict.fromkeys([load.source for load in self.loads]))
         if self.updates:

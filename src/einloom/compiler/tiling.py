@@ -7,7 +7,7 @@ the number of threads, which is why results do not either.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from einloom.compiler.schedule import Schedule
@@ -41,7 +41,7 @@ class Group:
 
 
 def alone(stage: Stage, schedule: Schedule) -> Group:
-    axes = [axis for axis in (*schedule.loops, *schedule.over) if axis not in stage.ordered]
+    axes = [axis for axis in (*schedule.loops, *(() if stage.selects else schedule.over)) if axis not in stage.ordered]
     return Group({stage: schedule}, [{stage: axis} for axis in axes])
 
 
@@ -73,20 +73,22 @@ class Tile:
 
 def _tile(group: Group, axes: Shared, target: Target) -> Tile:
     extent = next(iter(axes.values())).extent
-    vectors, rows, least = 1, 1, 1
+    tiles, vectors, rows, least = [], [], [], 1
     for stage, axis in axes.items():
         schedule = group.schedules[stage]
-        panel_bytes = sum(access.span * access.load.dtype.itemsize for access in schedule.panels)
         if axis is schedule.vector:
-            vectors = max(vectors, schedule.width(axis))
-            least = max(least, 1 if schedule.panels else 64 if schedule.transposed else 256)
+            (tiles if schedule.panels else vectors).append(schedule.width(axis))
+            streams = any(a.step(axis) == 1 and a.load.source not in group.passed for a in schedule.accesses)
+            if streams and not schedule.panels:  # main memory is slow in short runs
+                least = max(least, 64 if schedule.transposed else 256)
         elif axis in stage.over:
             least = max(least, (48 if schedule.panels else 16) * axis.extent // volume(stage.over))
         elif axis in schedule.unroll:
-            rows = math.lcm(rows, schedule.width(axis))
+            rows.append(schedule.width(axis))
+            panel_bytes = sum(access.span * access.load.dtype.itemsize for access in schedule.panels)
             if panel_bytes > target.level1 and len(group.stages) > 1:
                 least = max(least, 24)
-    multiple = vectors if vectors > 1 else rows
+    multiple = max(tiles or vectors or [math.lcm(*rows)])
     reduces = any(axis in stage.over for stage, axis in axes.items())
     return Tile(axes, extent, extent, extent, reduces, multiple, min(extent, max(least, multiple)))
 
@@ -102,7 +104,8 @@ class Tiler:
         tiles.sort(key=lambda tile: (not self.in_panels(tile), loops.index(tile.axes[self.lead])))
         self.parallel = [tile for tile in tiles if not tile.reduces]
         reducing = [tile for tile in tiles if tile.reduces]
-        self.reducing = max(reducing, key=lambda tile: min(tile.extent // tile.least, 8), default=None)
+        enough = 8 if len(group.stages) == 1 else math.inf  # between stages, the finest cut needs the least scratch
+        self.reducing = max(reducing, key=lambda tile: min(tile.extent // tile.least, enough), default=None)
         self.tiles = self.parallel + ([self.reducing] if self.reducing else [])
 
         self.resident: list[tuple[int, list[Tile]]] = []
@@ -118,19 +121,20 @@ class Tiler:
     def in_panels(self, tile: Tile) -> bool:
         return any(tile.axes[self.lead] in access for access in self.schedule.panels)
 
-    def footprint(self, smallest: bool = False) -> float:
+    def footprint(self, size_of: Callable[[Tile], int] = lambda tile: tile.size) -> float:
         """The bytes that one tile of work should keep in cache."""
-        return sum(
-            size * math.prod((tile.least if smallest else tile.size) / tile.extent for tile in tiles)
-            for size, tiles in self.resident
-        )
+        return sum(size * math.prod(size_of(tile) / tile.extent for tile in tiles) for size, tiles in self.resident)
 
     @property
     def tasks(self) -> int:
         return math.prod(tile.tasks for tile in self.tiles)
 
+    def available(self) -> int:
+        """The most tasks that the axes with no reduction along them can give."""
+        return math.prod(tile.extent // tile.least for tile in self.parallel)
+
     def most_tasks(self) -> int:
-        return math.prod(tile.extent // tile.least for tile in self.parallel) * self.most_chunks()
+        return self.available() * self.most_chunks()
 
     def most_chunks(self) -> int:
         """Into how many parts the reduced axis may split, while their partial results stay cheap."""
@@ -142,18 +146,25 @@ class Tiler:
                 partial += volume(stage.axes)
                 traffic += sum(access.span for access in self.group.schedules[stage].accesses if access.repeated)
         most = max(traffic // (8 * partial), 1) if partial > 256 else MAX_CHUNKS
+        if partial > 1 << 16:  # only as many copies of a large result as a few threads need
+            most = min(most, -(-8 // self.available()))
         return min(most, self.reducing.extent // self.reducing.least, 16 if partial > 1 << 14 else MAX_CHUNKS)
 
     def split_reduction(self, tile: Tile) -> None:
+        blocked = self.schedule.panels and tile.axes[self.lead] in self.lead.over
+        if blocked and volume(self.lead.over) > 2 * BLOCK_TERMS:
+            for rows in self.parallel:  # each task packs its own panels, so it needs many rows to pay for them
+                if rows.axes[self.lead] in self.schedule.unroll and not self.in_panels(rows):
+                    rows.least = min(rows.extent, 256)
         largest = max(self.schedule.accesses, key=lambda access: access.span)
         steps = [largest.step(other.axes[self.lead]) for other in self.parallel]
         outermost = all(step < largest.step(tile.axes[self.lead]) for step in steps)
-        available = math.prod(other.extent // other.least for other in self.parallel)
-        chunks = min(self.wanted if outermost else self.wanted // min(available * 2, self.wanted), self.most_chunks())
-        tile.size = tile.chunk = tile.cut(1 << int(math.log2(chunks)))
-        if self.schedule.panels and tile.axes[self.lead] in self.lead.over:
-            terms = volume(self.lead.over) * tile.chunk // tile.extent
-            tile.resize(tile.cut(tile.tasks * -(-terms // BLOCK_TERMS)) if terms > 2 * BLOCK_TERMS else tile.size)
+        outermost &= tile.axes[self.lead] in self.lead.over and largest.load.source not in self.group.passed
+        chunks = self.wanted if outermost else self.wanted // min(self.available() * 2, self.wanted)
+        tile.size = tile.chunk = tile.cut(1 << int(math.log2(min(chunks, self.most_chunks()))))
+        terms = volume(self.lead.over) * tile.chunk // tile.extent
+        if blocked and terms > 2 * BLOCK_TERMS:
+            tile.resize(tile.cut(tile.tasks * -(-terms // BLOCK_TERMS)))
 
     def fit(self, budget: int) -> None:
         for tile in self.tiles:
@@ -171,10 +182,6 @@ class Tiler:
             shared, streamed = (sum(a.span for a in side) for side in (self.schedule.panels, self.schedule.broadcast))
             if streamed > 2 * shared:  # then each thread should read only its own part of the streamed operand
                 order.sort(key=lambda tile: not any(tile.axes[self.lead] in a for a in self.schedule.broadcast))
-            if self.reducing and self.reducing.size < self.reducing.chunk:
-                for tile in order:  # each task packs its own panels, so it needs many rows to pay for them
-                    if tile.axes[self.lead] in self.schedule.unroll and not self.in_panels(tile):
-                        tile.least = min(tile.extent, 384)
         for tile in order:
             if self.tasks < self.wanted:
                 tile.resize(tile.cut(tile.tasks * self.wanted / self.tasks))

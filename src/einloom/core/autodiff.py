@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -31,36 +32,49 @@ def _zeros_if_none(found: Node | None, like: Node) -> Tensor:
 
 
 class _Variables:
-    """The arguments to differentiate by. `arguments` is what the function receives in their place."""
+    """The arguments to differentiate by.
+
+    A module is passed as it is, and each of its parameters reads as a variable while the function runs.
+    """
 
     def __init__(self, primals: Any) -> None:
         self.primals = primals
         self.nodes: dict[tuple[int, Any], Node] = {}  # by the leaf's place, and for a module the parameter
         self.leaves = tree.leaves(primals)
-        self.arguments = tree.refill(primals, [self.stand_in(*pair) for pair in enumerate(self.leaves)])
+        self.undo, self.depth = ExitStack(), len(current().scopes)
+
+    def call(self, function: Callable[..., Any]) -> Any:
+        with self.undo:
+            return function(*tree.refill(self.primals, [self.stand_in(*pair) for pair in enumerate(self.leaves)]))
 
     def stand_in(self, place: int, leaf: Any) -> Any:
         if isinstance(leaf, Parameterised):
-            return leaf.with_parameters(functools.cache(lambda parameter: self.variable((place, id(parameter)), parameter)))
-        if leaf is None:
-            return None
+            for _, parameter in leaf.named_parameters():
+                self.undo.enter_context(opened.when_closed(parameter, functools.partial(self.mark, place, parameter)))
+        if leaf is None or isinstance(leaf, Parameterised):
+            return leaf
         if not (is_number(leaf) or is_array(leaf) or isinstance(leaf, np.generic)):
             raise TypeError(f"cannot differentiate by {type(leaf).__name__}; close over it, or leave it out of argnums")
-        return self.variable((place, None), leaf)
+        if not opened.is_open(leaf):
+            return wrap(self.variable((place, None), as_node(leaf)))
 
-    def variable(self, key: tuple[int, Any], value: Any) -> Tensor:
-        if opened.is_open(value):
+        def fill(shape: Shape, fan_in: int) -> Tensor:
+            opened.close(leaf, shape, fan_in)
+            return self.stand_in(place, leaf)
 
-            def fill(shape: Shape, fan_in: int) -> Tensor:
-                opened.close(value, shape, fan_in)
-                return self.variable(key, value)
+        return opened.new(fill)
 
-            return opened.new(fill)
-        primal = as_node(operand(value) if isinstance(value, np.generic) else value)
+    def variable(self, key: tuple[int, Any], primal: Node) -> Node:
         if not primal.dtype.is_floating_point:
             raise TypeError(f"cannot differentiate by a value of dtype {primal.dtype.name}; it must be floating-point")
         self.nodes[key] = current().variable(primal)
-        return wrap(self.nodes[key])
+        return self.nodes[key]
+
+    def mark(self, place: int, parameter: Tensor) -> None:
+        if parameter.dtype.is_floating_point:
+            with current().outside(self.depth):  # an open parameter may take its shape inside a scan
+                variable = self.variable((place, id(parameter)), node(parameter))
+                self.undo.enter_context(current().reading_as(parameter, variable))
 
     def parameters(self, place: int) -> dict[str, tuple[int, Any]]:
         """The key of each parameter of a module that has taken its shape."""
@@ -116,10 +130,14 @@ def _differentiate(
     if not all(-len(args) <= place < len(args) for place in places) or len({place % len(args) for place in places}) < len(places):
         raise ValueError(f"argnums={argnums} must name distinct arguments among the {len(args)} positional ones")
     variables = _Variables(tuple(args[place] for place in places))
-    given = [operand(arg) if is_array(arg) else arg for arg in args]
-    for place, argument in zip(places, variables.arguments):
-        given[place] = argument
-    value, aux = _split_aux(function(*given, **kwargs), has_aux)
+
+    def with_the_others(*chosen: Any) -> Any:
+        given = [operand(arg) if is_array(arg) else arg for arg in args]
+        for place, argument in zip(places, chosen):
+            given[place] = argument
+        return function(*given, **kwargs)
+
+    value, aux = _split_aux(variables.call(with_the_others), has_aux)
     if not isinstance(value, Tensor | float) or (output := as_node(value)).size != 1 or not output.dtype.is_floating_point:
         found = f"{value.dtype.name} of shape {value.shape}" if isinstance(value, Tensor) else type(value).__name__
         raise TypeError(f"grad needs a function that returns one floating-point number, not {found}; see einloom.vjp")
@@ -166,7 +184,7 @@ def jvp(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence
 
     def run() -> tuple[Any, ...]:
         variables = _Variables(tuple(primals))
-        result, aux = _split_aux(function(*variables.arguments), has_aux)
+        result, aux = _split_aux(variables.call(function), has_aux)
         outputs = [as_node(leaf) for leaf in tree.leaves(result)]
         found = push_forward(outputs, variables.seeds(tuple(tangents)))
         return (result, tree.refill(result, map(_zeros_if_none, found, outputs)), aux)[: 2 + has_aux]
@@ -190,8 +208,7 @@ def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> A
     outermost = active.get() is None
     with tracing() as trace:
         variables = _Variables(primals)
-        result, aux = _split_aux(function(*variables.arguments), has_aux)
-        variables.arguments = None
+        result, aux = _split_aux(variables.call(function), has_aux)
         outline = tree.map_leaves(lambda _: None, result)
         count = len(tree.leaves(result))
         nodes = [*map(as_node, tree.leaves(result)), *variables.nodes.values()]

@@ -42,10 +42,7 @@ def from_dlpack(source: Any) -> Tensor:
     if not hasattr(source, "__dlpack__"):
         raise TypeError(f"{type(source).__name__} does not support DLPack; einloom.tensor copies any data")
     if getattr(source, "requires_grad", False):
-        raise ValueError(
-            "einloom cannot pass gradients back to this PyTorch tensor: call `.detach()` on it, or wrap the "
-            "function in `einloom.to_torch`"
-        )
+        raise ValueError("this PyTorch tensor requires grad, which einloom cannot pass back: call `.detach()` on it")
     exporter = _Exporter(source.resolve_neg() if hasattr(source, "resolve_neg") else source)
     array = np.from_dlpack(exporter)
     return from_array(array.view(bfloat16.numpy) if exporter.is_bfloat16 else array)

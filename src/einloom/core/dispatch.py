@@ -149,4 +149,6 @@ class Dispatcher:
             raise rebinding("an item of an argument")
         if label := before.changed():
             raise rebinding(label)
-        return Recording(trace, result, proxies), Watch(static)
+        after = Watch(static)
+        after.ignore_growth(before)
+        return Recording(trace, result, proxies), after

@@ -10,7 +10,10 @@ from einloom.codegen.printer import print_module
 from einloom.compiler.kernel import Level, Nest, Param, Scaled
 from einloom.compiler.lower.nest import lower
 from einloom.compiler.plan import Check, Launch, Plan
+from einloom.core import opened
+from einloom.core.convert import operand
 from einloom.core.dispatch import Dispatcher
+from einloom.core.tensor import Tensor, active
 from einloom.core.trace import suspended
 from einloom.ir import expr as ex
 from einloom.ir.expr import Apply, Reduce
@@ -96,6 +99,15 @@ class Explanation:
     def __repr__(self) -> str:
         memory = f"memory: {_size(self.plan.arena)} of intermediates, {_size(self.plan.scratch)} of scratch a thread"
         return "\n".join([*self._lines(self.plan, enumerate(self.kernels)), *self.labels, memory])
+
+
+def label(input: Tensor, name: str) -> Tensor:
+    """Names a tensor, for `explain` and for the errors of `einsum`. Returns the tensor."""
+    input = operand(input)
+    input._label = str(name)
+    if (trace := active.get()) and not opened.is_open(input):
+        trace.labels[trace.read(input)] = name
+    return input
 
 
 def explain(function: Callable[..., Any], *args: Any, target: str | None = None, **kwargs: Any) -> Explanation:

@@ -139,7 +139,7 @@ def reduced(
         place = graph.formula(axes, winner(name, over, term, conditions, rank or rank_of(over), 1))[indices(axes)]
         reached = undecided(conditions) == () and volume(over)
         return graph.formula(axes, (place if reached else place.eq(place.dtype.highest).where(0, place)).cast(int64))
-    term = term.cast(dtype.compute)
+    term = (term.cast(bool_) if name in ("any", "all") else term).cast(dtype.compute)
     if name == "mean":
         count = total("sum", ex.const(1, int64)).maximum(1) if conditions else ex.const(max(volume(over), 1), int64)
         return graph.formula(axes, total("sum", term) / count.cast(term.dtype), dtype)

@@ -92,7 +92,7 @@ class Watch:
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self.slots: dict[tuple[int, Any], _Slot] = {}
-        self.sized: list[Any] = []
+        self.sized: list[tuple[Any, int]] = []
         self.long: list[tuple[Any, list[Any]]] = []
         self.arrays: list[Any] = []
         self.attributes = {"__call__", "__getitem__", "__getattr__", "__iter__", "__len__", "__init__"}
@@ -165,7 +165,7 @@ class Watch:
         if isinstance(value, tuple | frozenset):
             self.pending += value
         elif isinstance(value, dict | list | set | deque):
-            self.sized.append(value)
+            self.sized.append((value, len(value)))
             if isinstance(value, dict | list) and (len(value) <= _LONG or stateful):
                 for key in list(value) if isinstance(value, dict) else range(len(value)):
                     self.item(value, key, f"the item {key!r} of a {type(value).__name__}", stateful)
@@ -174,7 +174,7 @@ class Watch:
                 self.long += [(view, list(view)) for view in views]
                 self.pending += views[-1]
         elif stateful:
-            self.sized.append(vars(value))
+            self.sized.append((vars(value), len(vars(value))))
             for name in vars(value):
                 self.item(vars(value), name, f"the attribute {name!r} of {type(value).__name__}", run_time=True)
         elif type(value).__module__.partition(".")[0] not in _MACHINERY:
@@ -188,7 +188,7 @@ class Watch:
             namespace = self.seen.setdefault(-id(holder), namespace)
         elif not isinstance(holder, types.ModuleType) and id(namespace) not in self.seen and namespace is getattr(holder, "__dict__", None):
             self.seen[id(namespace)] = namespace
-            self.sized.append(namespace)  # a new attribute may hide one of the class
+            self.sized.append((namespace, len(namespace)))  # a new attribute may hide one of the class
         for name in sorted(self.attributes):
             if name in namespace:
                 self.item(namespace, name, f"the attribute {name!r} of {owner}")
@@ -205,9 +205,14 @@ class Watch:
                 return slot.label
         return None
 
+    def ignore_growth(self, before: Watch) -> None:
+        """Drops the guard on the length of what tracing itself has added to, such as a log or a cache."""
+        lengths = {id(holder): length for holder, length in before.sized}
+        self.sized = [(holder, length) for holder, length in self.sized if lengths.get(id(holder), length) == length]
+
     def conditions(self, trace: Trace) -> list[str]:
         name = trace.script.constant
-        found = [f"len({name(holder)}) == {len(holder)}" for holder in self.sized]
+        found = [f"len({name(holder)}) == {length}" for holder, length in self.sized]
         for slot in self.slots.values():
             source = slot.template.format(name(slot.holder), name(slot.key))
             if slot.run_time and type(slot.value) is float:

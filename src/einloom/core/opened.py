@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 
 from einloom.core.eager import EagerTrace
 from einloom.core.tensor import OPEN, Tensor, active, become, make
@@ -19,6 +19,7 @@ Fill = Callable[[Shape, int], Tensor]  # from the shape, and the number of terms
 class _Recipe:
     fill: Fill
     lasting: bool
+    watchers: list[Callable[[], None]] = field(default_factory=list)
 
 
 def new(fill: Fill, lasting: bool = False, kind: type[Tensor] = Tensor) -> Tensor:
@@ -34,10 +35,26 @@ def close(tensor: Tensor, shape: Sequence[int], fan_in: int = 1) -> None:
     """Gives an open tensor its shape and its values."""
     if not is_open(tensor):
         return
-    with suspended() if tensor._storage.lasting else nullcontext():
-        become(tensor, tensor._storage.fill(tuple(shape), fan_in))
+    recipe = tensor._storage
+    with suspended() if recipe.lasting else nullcontext():
+        become(tensor, recipe.fill(tuple(shape), fan_in))
+    for watcher in recipe.watchers:
+        watcher()
     if isinstance(trace := active.get(), EagerTrace) and tensor._array is None:
         trace.made.append(weakref.ref(tensor))
+
+
+@contextmanager
+def when_closed(tensor: Tensor, watcher: Callable[[], None]) -> Iterator[None]:
+    """Calls `watcher` at once if the tensor has a shape, or else as soon as it takes one within the block."""
+    watchers = tensor._storage.watchers if is_open(tensor) else []
+    watchers.append(watcher)
+    try:
+        if not is_open(tensor):
+            watcher()
+        yield
+    finally:
+        watchers.remove(watcher)
 
 
 def derived(operands: Sequence[Tensor], compute: Callable[[], Tensor]) -> Tensor:

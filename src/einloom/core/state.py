@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any
 
 from einloom.core.script import Number
 from einloom.core.tensor import Tensor, active
@@ -50,10 +50,6 @@ class Parameterised(Stateful):
     """An object that gradients can be taken by."""
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
-        raise NotImplementedError
-
-    def with_parameters(self, replace: Callable[[Tensor], Tensor]) -> Self:
-        """A copy that shares everything but its parameters."""
         raise NotImplementedError
 
 

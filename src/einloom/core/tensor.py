@@ -32,9 +32,10 @@ class Tensor(Methods):
 
     # A concrete tensor has an `_array`, at `_offset` in the contiguous array `_storage`. A traced one has no array,
     # and its storage is a cell of the trace. An open one has no layout yet, and its storage is a recipe.
-    __slots__ = ("__weakref__", "_array", "_layout", "_offset", "_storage")
+    __slots__ = ("__weakref__", "_array", "_label", "_layout", "_offset", "_storage")
     _layout: Layout
     _array: Any
+    _label: str  # set only by `label`
     _storage: Any
     _offset: Any
 

@@ -61,6 +61,15 @@ def user_line() -> str:
     return f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else "an unknown line"
 
 
+def _overwritten(memory: Node, layout: Layout, offset: Index | int, value: Node) -> Node:
+    axes = make_axes(layout.shape)
+    if layout.is_dense and layout.size == memory.size and layout.size:
+        in_memory_order = axes if layout.is_contiguous else [axes[dim] for dim in layout.order]
+        return graph.formula(in_memory_order, value[indices(axes)], layout.dtype)
+    flat = weighted(indices(axes), layout.strides) + offset
+    return graph.scatter(memory, axes, unravel(flat, memory.shape), value[indices(axes)])
+
+
 class Trace:
     """A recording for `jit`, which Python code cannot read values from. `EagerTrace` lifts that limit."""
 
@@ -88,13 +97,23 @@ class Trace:
             active.reset(token)
 
     @contextmanager
-    def scope(self) -> Iterator[dict[Cell, Variable]]:
+    def scope(self, *batch: tuple[Node, int]) -> Iterator[dict[Cell, Variable]]:
         """For code that is traced once and stands for many runs."""
-        self.scopes.append({})
+        outer = self.scopes, self.batches
+        self.scopes, self.batches = [*self.scopes, {}], [*self.batches, *batch]
         try:
             yield self.scopes[-1]
         finally:
-            self.scopes.pop()
+            self.scopes, self.batches = outer
+
+    @contextmanager
+    def outside(self, depth: int) -> Iterator[None]:
+        """Steps out of all but the outermost `depth` scopes."""
+        inner, self.scopes = self.scopes, self.scopes[:depth]
+        try:
+            yield
+        finally:
+            self.scopes = inner
 
     @property
     def can_read(self) -> bool:
@@ -138,7 +157,8 @@ class Trace:
         """The traced tensor that stands for `tensor`. Memory that a function finds by itself is read at each call."""
         if isinstance(tensor._storage, Cell) and tensor._storage.trace is self:
             return tensor
-        key = (address_of(concrete(tensor)._array), tensor._layout)
+        # Two parameters over one memory have a gradient each.
+        key = (address_of(concrete(tensor)._array) if type(tensor) is Tensor else id(tensor), tensor._layout)
         if key not in self.proxies:
             self.proxies[key] = self.enter(tensor, self.script.constant(tensor), is_argument=False)
         return self.proxies[key]
@@ -150,7 +170,10 @@ class Trace:
         cell = Cell(self, region.input, 0, region)
         self.regions.append(cell)
         self._merge_overlaps(cell)
-        return make(layout, None, cell, -layout.lowest)
+        proxy = make(layout, None, cell, -layout.lowest)
+        if hasattr(tensor, "_label"):
+            self.labels[region.input] = proxy._label = tensor._label
+        return proxy
 
     def _merge_overlaps(self, cell: Cell) -> None:
         """Memory that is reached in two ways must be one cell, once either way writes it."""
@@ -228,14 +251,18 @@ class Trace:
 
     def write(self, tensor: Tensor, value: Node) -> None:
         """Replaces a tensor's elements by those of a node with its shape and dtype."""
-        (cell, offset), layout = self.writable(tensor), tensor._layout
-        axes = make_axes(layout.shape)
-        if layout.is_dense and layout.size == cell.node.size and layout.size:
-            in_memory_order = axes if layout.is_contiguous else [axes[dim] for dim in layout.order]
-            cell.node = graph.formula(in_memory_order, value[indices(axes)], layout.dtype)
-        else:
-            flat = weighted(indices(axes), layout.strides) + offset
-            cell.node = graph.scatter(cell.node, axes, unravel(flat, cell.node.shape), value[indices(axes)])
+        cell, offset = self.writable(tensor)
+        cell.node = _overwritten(cell.node, tensor._layout, offset, value)
+
+    @contextmanager
+    def reading_as(self, tensor: Tensor, value: Node) -> Iterator[None]:
+        """Has a tensor read as another node with the same elements. That is not a write."""
+        cell, offset = self.locate(tensor)
+        before = cell.node
+        cell.node = during = _overwritten(before, tensor._layout, offset, value)
+        yield
+        if cell.node is during:
+            cell.node = before
 
     def count(self, counter: Tensor) -> Node:
         """Takes the next number from a 0-d uint64 counter. Under `vmap`, each member of the batch gets its own."""

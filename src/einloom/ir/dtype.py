@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 
 class DType:
     """An element type. `kind` is "b", "u", "i" or "f", as in NumPy."""
 
-    def __init__(self, name: str, kind: str, numpy: Any) -> None:
+    def __init__(self, name: str, kind: str, bits: int) -> None:
         self.name = name
         self.kind = kind
-        self.numpy: np.dtype[Any] = np.dtype(numpy)
-        self.itemsize: int = self.numpy.itemsize
-        self.bits = 8 * self.itemsize
+        self.bits = bits
+        self.itemsize = bits // 8
         self.is_floating_point = kind == "f"
         self.is_integer = kind in "iu"
         self.is_signed = kind in "if"
         self.category = {"b": 0, "u": 1, "i": 1, "f": 2}[kind]
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is bfloat16:
+            import ml_dtypes  # noqa: F401  (late, since it takes longer to import than all of einloom)
+
+        return np.dtype(self.name)
 
     @property
     def compute(self) -> DType:
@@ -56,37 +62,40 @@ class DType:
         return f"einloom.{self.name}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return as_dtype, (self.numpy,)
+        return _named, (self.name,)
 
 
-bool_ = DType("bool", "b", np.bool_)
-uint8 = DType("uint8", "u", np.uint8)
-int8 = DType("int8", "i", np.int8)
-int16 = DType("int16", "i", np.int16)
-int32 = DType("int32", "i", np.int32)
-int64 = DType("int64", "i", np.int64)
-uint32 = DType("uint32", "u", np.uint32)
-uint64 = DType("uint64", "u", np.uint64)
-float16 = DType("float16", "f", np.float16)
-bfloat16 = DType("bfloat16", "f", ml_dtypes.bfloat16)
-float32 = DType("float32", "f", np.float32)
-float64 = DType("float64", "f", np.float64)
+bool_ = DType("bool", "b", 8)
+uint8 = DType("uint8", "u", 8)
+int8 = DType("int8", "i", 8)
+int16 = DType("int16", "i", 16)
+int32 = DType("int32", "i", 32)
+int64 = DType("int64", "i", 64)
+uint32 = DType("uint32", "u", 32)
+uint64 = DType("uint64", "u", 64)
+float16 = DType("float16", "f", 16)
+bfloat16 = DType("bfloat16", "f", 16)
+float32 = DType("float32", "f", 32)
+float64 = DType("float64", "f", 64)
 
 DTYPES = (bool_, uint8, int8, int16, int32, int64, uint32, uint64, float16, bfloat16, float32, float64)
 SIGNED = {8: int8, 16: int16, 32: int32, 64: int64}
 
-_FROM_NUMPY = {dtype.numpy: dtype for dtype in DTYPES}
+_BY_NAME = {dtype.name: dtype for dtype in DTYPES}
+
+
+def _named(name: str) -> DType:
+    return _BY_NAME[name]
 
 
 def as_dtype(dtype: Any) -> DType:
     """The `DType` that an einloom dtype, a NumPy dtype or a Python number type stands for."""
     if isinstance(dtype, DType):
         return dtype
-    native = np.dtype(dtype).newbyteorder("=")
-    if native not in _FROM_NUMPY:
-        names = ", ".join(known.name for known in DTYPES)
-        raise TypeError(f"einloom has no dtype for {native}; its dtypes are {names}")
-    return _FROM_NUMPY[native]
+    name = np.dtype(dtype).name
+    if name not in _BY_NAME:
+        raise TypeError(f"einloom has no dtype for {name}; its dtypes are {', '.join(_BY_NAME)}")
+    return _named(name)
 
 
 def promote_types(a: DType, b: DType) -> DType:

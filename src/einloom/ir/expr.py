@@ -12,7 +12,7 @@ from einloom.ir.arithmetic import Arithmetic, operand_dtype
 from einloom.ir.dtype import DType, bool_, int64
 from einloom.ir.index import Axis, Conditions, Index, Lookup, clamp, fixed, undecided
 from einloom.ir.interned import Interned
-from einloom.ir.reduction import identity
+from einloom.ir.reduction import SELECTIONS, identity
 from einloom.ir.scalar import OPS
 
 if TYPE_CHECKING:
@@ -189,11 +189,11 @@ def reduce(
     over = tuple(axis for axis in over if axis.extent != 1)
     open_conditions = undecided(conditions)
     if open_conditions is None or any(axis.extent == 0 for axis in over):
-        return neutral(op, term)[field]
+        return const(0, int64) if op in SELECTIONS else neutral(op, term)[field]
     if over:
         return Reduce(op, over, tuple(term), open_conditions, field)
     value = guard(open_conditions, term[field])
-    return value if op == "sum" else holds(open_conditions).where(value, neutral(op, term)[field])
+    return value if op == "sum" or not open_conditions else holds(open_conditions).where(value, neutral(op, term)[field])
 
 
 def walk(roots: Iterable[Expr]) -> list[Expr]:

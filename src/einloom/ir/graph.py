@@ -144,8 +144,11 @@ class Scan(Node):
         )
 
     @property
-    def results(self) -> list[Node]:
+    def results(self) -> list[Result]:
         return [Result(self, place) for place in range(len(self.outputs))]
+
+    def with_outputs(self, outputs: tuple[Node, ...]) -> Scan:
+        return Scan(outputs, self.operands, self.carries, self.items, self.length, self.reverse)
 
     def with_sources(self, new: Callable[[Node], Node]) -> Node:
         operands = tuple(map(new, self.operands))

@@ -14,13 +14,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from einloom.ir.arithmetic import Arithmetic, operand_dtype
 from einloom.ir.dtype import DType, bool_, int64
 from einloom.ir.scalar import OPS
 
-POINTER = DType("pointer", "u", np.uintp)
+POINTER = DType("pointer", "u", 64)
 
 
 @dataclass(eq=False)

@@ -76,6 +76,10 @@ REDUCTIONS: dict[str, Reduction] = {
 }
 
 
+# Selections are not merges. Field 1 of one is the position of the term whose rank is the second part of its state.
+SELECTIONS = ("largest", "smallest")
+
+
 def identity(name: str, dtypes: list[DType]) -> list[float]:
     """The neutral state of a reduction whose fields have these dtypes."""
     return [min(value, dtype.highest) for value, dtype in zip(REDUCTIONS[name].identity(dtypes[0]), dtypes)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
@@ -133,22 +132,6 @@ class Module(Parameterised):
         for name, value in given.items():
             opened.close(own[name], value.shape)
             own[name].copy_(value)
-
-    def with_parameters(self, replace: Callable[[Tensor], Tensor]) -> Self:
-        copies = {id(module): copy.copy(module) for module in self.modules()}
-        parameters: dict[int, Tensor] = {}
-
-        def swap(value: Any) -> Any:
-            if isinstance(value, Parameter) and id(value) not in parameters:
-                parameters[id(value)] = replace(value)
-                parameters[id(value)].__class__ = Parameter
-            return parameters.get(id(value), copies.get(id(value), value))
-
-        for module in copies.values():
-            for name, value in vars(module).items():
-                if any(isinstance(leaf, Parameter | Module) for leaf in tree.leaves(value)):
-                    vars(module)[name] = tree.map_leaves(swap, value)
-        return copies[id(self)]  # type: ignore[return-value]
 
     def train(self, mode: bool = True) -> Self:
         for module in self.modules():

@@ -68,7 +68,8 @@ def _solved(spec: str, operands: Sequence[Any], sizes: dict[str, Any]) -> tuple[
         operands = operands[0] or operands
     values = [value if is_number(value) else operand(value) for value in operands]
     shapes = [None if opened.is_open(value) else getattr(value, "shape", ()) for value in values]
-    return solve_spec(spec, shapes, sizes), values
+    labels = [f" ({value._label!r})" if hasattr(value, "_label") else "" for value in values]
+    return solve_spec(spec, shapes, [f"operand {n}{label}" for n, label in enumerate(labels, 1)], sizes), values
 
 
 def _close(solved: Solved, values: Sequence[Any]) -> None:

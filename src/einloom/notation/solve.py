@@ -73,11 +73,7 @@ def _rows_in(term: Term) -> list[Row]:
     return [each for each in (*term, *grouped) if isinstance(each, Row)]
 
 
-def _operand(place: int) -> str:
-    return f"operand {place + 1}"
-
-
-def _row_ranks(spec: Spec, shapes: Shapes, given: Mapping[str, Any]) -> dict[Any, int]:
+def _row_ranks(spec: Spec, shapes: Shapes, names: Sequence[str], given: Mapping[str, Any]) -> dict[Any, int]:
     """The rank of each named row, and that of `...` under the number of each operand that has it."""
     equations = []
     for place, (term, shape) in enumerate(zip(spec.operands, shapes)):
@@ -114,7 +110,7 @@ def _row_ranks(spec: Spec, shapes: Shapes, given: Mapping[str, Any]) -> dict[Any
     if not found:
         shape = shapes[stuck[-1]]
         assert shape is not None
-        message = f"{_operand(stuck[-1])} has {len(shape)} axes (shape {shape}), which its term does not fit"
+        message = f"{names[stuck[-1]]} has {len(shape)} axes (shape {shape}), which its term does not fit"
         raise spec.error(message, spec.starts[stuck[-1]])
     for place, term in enumerate((*spec.operands, spec.result)):
         for row in _rows_in(term):
@@ -223,12 +219,12 @@ def _check_result(spec: Spec) -> None:
             raise spec.error("the segments of an axis need different names", item.at)
 
 
-def _solve(spec: Spec, shapes: Shapes, sizes: Mapping[str, Any]) -> Solved:
+def _solve(spec: Spec, shapes: Shapes, names: Sequence[str], sizes: Mapping[str, Any]) -> Solved:
     if len(spec.operands) != len(shapes):
         raise spec.error(f"the spec has terms for {len(spec.operands)} operands, but {len(shapes)} were given", 0)
     given = _given_sizes(spec, sizes)
     _check_result(spec)
-    spec, rows = _written_out(spec, _row_ranks(spec, shapes, given))
+    spec, rows = _written_out(spec, _row_ranks(spec, shapes, names, given))
     items = [item for term in (*spec.operands, spec.result) for item in term]
     count = len({name for item in items for name in item.names})
     if max(count, *map(len, (*spec.operands, spec.result))) > MAX_AXES:
@@ -239,8 +235,8 @@ def _solve(spec: Spec, shapes: Shapes, sizes: Mapping[str, Any]) -> Solved:
         for axis, each in zip(rows[name], size) if name in rows else [(name, size)]:
             state.bind(axis, each, "the sizes", 0)
     pending = [
-        (item, length, _operand(place))
-        for place, (term, shape) in enumerate(zip(spec.operands, shapes))
+        (item, length, name)
+        for term, shape, name in zip(spec.operands, shapes, names)
         for item, length in zip(term, shape or ())
     ]
     pending.sort(key=lambda entry: not (isinstance(entry[0], Group) and len(entry[0].parts) == 1))
@@ -259,12 +255,12 @@ def _fits(term: Term, shape: Shape | None) -> bool:
     return shape is None or (len(shape) >= fixed if fixed < len(term) else len(shape) == fixed)
 
 
-def solve_spec(text: str, shapes: Shapes, sizes: Mapping[str, Any]) -> Solved:
-    """Reads a spec as letters if it can be, and otherwise as words."""
+def solve_spec(text: str, shapes: Shapes, names: Sequence[str], sizes: Mapping[str, Any]) -> Solved:
+    """Reads a spec as letters if it can be, and otherwise as words. Errors call the operands by `names`."""
     check_limits(text)
     letters = parse_letters(text)
     if letters is None:
-        return _solve(parse_words(text), shapes, sizes)
+        return _solve(parse_words(text), shapes, names, sizes)
     if not all(map(_fits, letters.operands, shapes)):
         words = None
         with suppress(NotationError):
@@ -272,5 +268,5 @@ def solve_spec(text: str, shapes: Shapes, sizes: Mapping[str, Any]) -> Solved:
         if words and all(map(_fits, words.operands, shapes)):
             known = {name for term in words.operands for item in term for name in item.names} | sizes.keys()
             if all(name in known for item in words.result for name in item.names):
-                return _solve(words, shapes, sizes)
-    return _solve(letters, shapes, sizes)
+                return _solve(words, shapes, names, sizes)
+    return _solve(letters, shapes, names, sizes)

@@ -7,21 +7,22 @@ from typing import Any
 
 from einloom.core.convert import to_dlpack
 from einloom.core.formula import store_result
-from einloom.core.jit import pointwise_operator
+from einloom.core.jit import operator, pointwise_operator
 from einloom.core.tensor import Tensor
 from einloom.ir import dtype as dtypes
-from einloom.ops import activation, create, index, join, linalg, logic, pointwise, reduce
+from einloom.ops import activation, create, cumulative, index, join, linalg, logic, pointwise, reduce
+from einloom.ops import gather as gathers
 from einloom.ops import view as views
 
 Method = Callable[..., Tensor]
 
 
-def _in_place(function: Method) -> Method:
+def _in_place(function: Method, compiled: Callable[[Method], Method] = pointwise_operator) -> Method:
     def write(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return store_result(input, function(input, *args, **kwargs))
 
     write.__name__, write.__doc__ = f"{function.__name__}_", f"`{function.__name__}`, in place."
-    return pointwise_operator(write)
+    return compiled(write)
 
 
 def _infix(function: Any) -> Callable[[Any, Any], Tensor]:
@@ -74,6 +75,10 @@ class Methods:
     expand = views.expand
     contiguous = views.contiguous
     flip = join.flip
+    cummax, cummin, cumprod, cumsum = cumulative.cummax, cumulative.cummin, cumulative.cumprod, cumulative.cumsum
+    logcumsumexp = cumulative.logcumsumexp
+    gather, index_select, topk = gathers.gather, gathers.index_select, gathers.topk
+    index_add, index_add_ = gathers.index_add, _in_place(gathers.index_add, operator)
     broadcast_to = views.broadcast_to
     chunk = views.chunk
     detach = views.detach

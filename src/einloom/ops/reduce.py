@@ -11,13 +11,16 @@ from einloom.core.convert import operand
 from einloom.core.formula import elementwise, node, rank_of, reduced, reduction_dtype, winner, wrap
 from einloom.core.jit import operator
 from einloom.core.tensor import Tensor
+from einloom.ir import expr as ex
 from einloom.ir import graph
+from einloom.ir.dtype import uint8
 from einloom.ir.expr import Expr
 from einloom.ir.graph import Node
 from einloom.ir.index import Axis, indices, make_axes, volume
 from einloom.ops.create import to
 from einloom.ops.pointwise import maximum, minimum
 from einloom.ops.view import axis_numbers
+from einloom.transforms.sample import with_sparse_gradient
 
 __all__ = [
     "all", "amax", "amin", "any", "argmax", "argmin", "logsumexp", "max", "mean", "min", "prod", "std", "sum", "var",
@@ -44,6 +47,7 @@ def _reduce(name: str, input: Any, dim: Dims, keepdim: bool, dtype: Any = None) 
     input = to(operand(input), dtype=dtype)
     kept, over, term = split_axes(input, dim, keepdim)
     result = input.dtype if dtype and input.dtype.is_integer and name != "mean" else reduction_dtype(name, input.dtype)
+    result = uint8 if name in ("any", "all") and input.dtype is uint8 else result  # as in PyTorch
     if not volume(over) and name in ("max", "min", "argmax", "argmin"):
         raise ValueError(f"there is no {name} over an empty dimension of shape {input.shape}")
     if not volume(over) and name == "mean":
@@ -118,7 +122,9 @@ def _extreme(name: str, input: Tensor, dim: Any, keepdim: bool) -> Any:
         return (maximum if name == "max" else minimum)(input, dim)
     input, places = operand(input), _reduce(f"arg{name}", input, dim, keepdim)
     kept, over, term = split_axes(input, dim, keepdim)
-    return Selected(wrap(graph.formula(kept, winner(f"arg{name}", over, term, (), rank_of(over), 0), input.dtype)), places)
+    values = graph.formula(kept, winner(f"arg{name}", over, term, (), rank_of(over), 0), input.dtype)
+    chosen = [ex.lookup(node(places)[indices(kept)], a.extent) if a in over else a.index for a in make_axes(input.shape)]
+    return Selected(wrap(with_sparse_gradient(values, node(input), kept, chosen)), places)
 
 
 @operator

@@ -11,10 +11,11 @@ from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import int64
 from einloom.ir.expr import Apply, Expr, Guard, Load, Reduce
-from einloom.ir.graph import Formula, Node, Scatter, Variable
+from einloom.ir.graph import Formula, Node, Result, Scan, Scatter, Variable
 from einloom.ir.index import Axis, Conditions, indices, ravel
 from einloom.ir.reduction import REDUCTIONS
 from einloom.ir.scalar import OPS
+from einloom.transforms.scans import pull_back_scan, push_forward_scan
 from einloom.transforms.transpose import scatter_sum
 
 
@@ -97,6 +98,8 @@ def push_forward(outputs: Sequence[Node], seeds: Mapping[Node, Node]) -> list[No
         elif isinstance(node, Formula):
             if (expr := _tangent(node.expr, node, tangents)) is not None:
                 tangents[node] = graph.formula(node.axes, expr, node.dtype)
+        elif isinstance(node, Scan):
+            tangents.update(push_forward_scan(node, tangents, push_forward))
         elif isinstance(node, Scatter) and node.dtype.is_floating_point:
             base = tangents.get(node.base) or graph.full(node.shape, 0, node.dtype)
             value = _tangent(node.value, node, tangents) or ex.const(0, node.value.dtype)
@@ -160,7 +163,7 @@ def pull_back(seeds: Sequence[tuple[Node, Node]], inputs: Sequence[Node]) -> lis
     active = set(inputs)
     order = graph.topological([output for output, _ in seeds], leaves)
     for node in order:
-        if node.dtype.is_floating_point and any(source in active for source in node.sources):
+        if (node.dtype.is_floating_point or isinstance(node, Scan)) and any(source in active for source in node.sources):
             active.add(node)
     cotangents: dict[Node, Node] = {}
 
@@ -170,7 +173,10 @@ def pull_back(seeds: Sequence[tuple[Node, Node]], inputs: Sequence[Node]) -> lis
     for output, seed in seeds:
         add(output, seed)
     for node in reversed(order):
-        if node in cotangents and node in active and node not in leaves:
+        if isinstance(node, Scan) and node in active and any(result in cotangents for result in node.results):
+            for source, part in pull_back_scan(node, cotangents, active, pull_back):
+                add(source, part)
+        elif node in cotangents and node in active and node not in leaves and not isinstance(node, Result):
             for source, part in _contributions(node, cotangents[node], active):
                 add(source, part)
     return [cotangents.get(node) for node in inputs]

@@ -8,10 +8,12 @@ from einloom.compiler.kernel import Kernel, Level, Nest, Span
 from einloom.compiler.lower.halves import convert
 from einloom.compiler.lower.point import Frame, Point
 from einloom.compiler.lower.reduce import Reducer, bounds, tail_mask
+from einloom.compiler.lower.select import Selector
 from einloom.ir import expr as ex
 from einloom.ir.expr import Load, Reduce
 from einloom.ir.index import Axis, Index
 from einloom.ir.loops import Builder, Value
+from einloom.ir.reduction import SELECTIONS
 
 
 class _NestEmitter:
@@ -26,6 +28,9 @@ class _NestEmitter:
         nest, builder = self.nest, self.builder
         if depth == len(nest.loops):
             self.compute(points, varying)
+            return
+        if self.reduction and self.reduction.op in SELECTIONS and depth == len(nest.loops) - 1:
+            Selector(nest, self.reduction, points[0]).run()
             return
         level = nest.loops[depth]
         axis, extent, lanes = level.axis, points[0].first(level.extent), 1
@@ -82,6 +87,9 @@ class _NestEmitter:
 
     def compute(self, points: list[Point], varying: frozenset[Axis]) -> None:
         if self.reduction:
+            for point in points:
+                for place in self.nest.prefetched:
+                    self.builder.effect("prefetch", [point.address(place)])
             for point, state in zip(points, Reducer(self.nest, self.reduction, points, varying).run()):
                 point.values.update(zip(self.reduction.fields, state))
         for point in points:

@@ -1,0 +1,125 @@
+"""What programs compile to: kernel counts, memory and instructions, which are stable where times are not."""
+
+import platform
+import re
+
+import numpy as np
+import pytest
+import torch
+from checks import assert_close, script
+
+import einloom as el
+import einloom.nn.functional as F
+
+x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="these targets are x86-64")
+
+
+def by_hand(q, k, v, bias):
+    return (q @ k.mT / 8 + bias).softmax(-1) @ v
+
+
+def squared_distances(points, centres):
+    return el.einsum("n d, k d -> n k", points, centres, combine=lambda a, b: (a - b) ** 2)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda x, y: (x * y + 1).tanh().sum(1), [(300, 500)] * 2),
+        (lambda x: x.softmax(-1), [(3000, 500)]),
+        (lambda x: (x - x.mean(1, True)) / x.std(1, keepdim=True), [(3000, 500)]),
+        (lambda x, w, b: F.linear(x, w, b).relu(), [(300, 200), (500, 200), (500,)]),
+        (F.scaled_dot_product_attention, [(4, 1000, 64)] * 3),
+        (lambda x, c: squared_distances(x, c).argmin(1), [(10000, 64), (1000, 64)]),
+    ],
+)
+def test_one_kernel_and_no_intermediate(function, shapes):
+    plan = el.explain(function, *map(el.zeros, shapes))
+    assert len(plan.kernels) == 1 and plan.plan.arena == 0, plan
+
+
+@pytest.mark.parametrize("gradient", [False, True])
+@pytest.mark.parametrize("function", [F.scaled_dot_product_attention, by_hand])
+def test_attention_memory_is_linear_in_the_length(function, gradient):
+    def loss(q, k, v, bias):
+        return function(q, k, v, bias).sum() if gradient else function(q, k, v, bias)
+
+    for length in (1000, 4000, 16000):
+        qkv, bias = np.zeros((2, length, 64), np.float32), np.broadcast_to(np.float32(0), (length, length))
+        plan = el.explain(el.grad(loss, (0, 1, 2)) if gradient else loss, qkv, qkv, qkv, bias)
+        assert plan.memory < 6000 * length, plan
+
+
+PAIRWISE = {
+    "min": lambda d: d.min(1).values,
+    "amin": lambda d: d.amin(0),
+    "topk": lambda d: d.topk(5, largest=False).values,
+    "logsumexp": lambda d: (-d).logsumexp(1),
+    "sum": lambda d: (-d).exp().sum(),
+}
+
+
+@pytest.mark.parametrize("name", PAIRWISE)
+def test_a_pairwise_matrix_is_never_stored(name, rng):
+    function = el.value_and_grad(lambda x, c: PAIRWISE[name](squared_distances(x, c)).sum(), (0, 1))
+    assert el.explain(function, el.zeros(50_000, 16), el.zeros(2000, 16)).memory < 25e6  # the matrix is 400 MB
+    x, c = (torch.tensor(rng.standard_normal((n, 8), np.float32) / 2, requires_grad=True) for n in (2100, 300))
+    wanted = PAIRWISE[name](((x[:, None] - c) ** 2).sum(-1)).sum()
+    assert_close(el.jit(function)(x.detach(), c.detach()), [wanted, *torch.autograd.grad(wanted, (x, c))], 2e-4)
+
+
+def test_long_attention_and_its_gradient_match_pytorch(rng):
+    arrays = [torch.tensor(rng.standard_normal(s, np.float32), requires_grad=True) for s in [(2, 701, 32)] * 3 + [(701, 701)]]
+    wanted = by_hand(*arrays).square().sum()
+    found = el.jit(el.value_and_grad(lambda *args: by_hand(*args).square().sum(), range(4)))(*(a.detach() for a in arrays))
+    assert_close(found, [wanted, *torch.autograd.grad(wanted, arrays)], 1e-4)
+
+
+@pytest.mark.parametrize("sizes", [(257, 300, 130), (700, 2500, 520), (40, 30_000, 50), (1, 900, 700), (3, 900, 700)])
+def test_blocked_products_in_every_transposition(sizes, rng):
+    a, b = rng.integers(-3, 4, sizes[:2]).astype(np.float32), rng.integers(-3, 4, sizes[1:]).astype(np.float32)
+    for left in (a, np.asfortranarray(a)):
+        for right in (b, np.asfortranarray(b)):
+            np.testing.assert_array_equal(el.matmul(left, right), a @ b)
+
+
+def test_a_formula_gets_the_schedule_of_a_matrix_product():
+    a = el.zeros(200, 200)
+    for function in (el.matmul, squared_distances, lambda a, b: (a[:, :, None] + b).amax(1)):
+        assert "register tile" in repr(el.explain(function, a, a))
+
+
+@x86
+def test_code_is_vectorised_and_calls_no_library():
+    a = el.zeros(200, 200)
+    (product,) = el.explain(el.matmul, a, a, target="haswell").kernels
+    assert len(re.findall(r"vfmadd\w+ps.*ymm", product.assembly)) >= 12
+    (maths,) = el.explain(lambda x: x.exp().log1p().tanh(), a, target="haswell").kernels
+    assert "<8 x float>" in maths.llvm and "call" not in maths.assembly
+
+
+def test_updating_one_row_costs_one_row():
+    def update(cache, position, row):
+        cache[position] = row
+        return cache[position] * 2
+
+    plan = el.explain(update, el.zeros(10_000, 64), el.tensor(3), el.zeros(64))
+    assert plan.memory < 1000 and plan.plan.cycles < 1000, plan
+
+
+def test_softmax_over_200_lengths_shares_its_kernels(tmp_path):
+    source = """
+        for lengths in (range(1, 201), np.random.default_rng(0).integers(5, 20000, 200)):
+            for length in lengths:
+                x = np.ones((33, length), np.float32)
+                assert np.allclose(el.softmax(x, -1), 1 / length)
+            print(el.cache_info().compiled)
+    """
+    short, long = map(int, script(source, EINLOOM_CACHE_DIR=str(tmp_path)).split())
+    assert short <= 12 and long - short <= 12
+
+
+def test_explain_shows_labels():
+    plan = el.explain(lambda x: el.label(x * 2, "doubled").sum(), el.label(el.zeros(3), "input"))
+    assert "'doubled': float32[3]" in repr(plan) and "'input'" in repr(plan)
+    assert "doubled" not in plan.kernels[0].llvm

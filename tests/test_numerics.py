@@ -1,0 +1,92 @@
+"""Inputs on which tensor libraries have given wrong answers. Each runs eagerly and under `jit`."""
+
+from math import inf, nan
+
+import numpy as np
+import pytest
+
+import einloom as el
+import einloom.nn.functional as F
+
+
+def summed_gradient(function):
+    return el.grad(lambda x: function(x).sum())
+
+
+def pooled(function, *args, **kwargs):
+    return lambda x: function(x[None], *args, **kwargs)[0]
+
+
+CASES = [
+    (F.gelu, [inf, -inf], [inf, 0]),
+    (lambda x: F.gelu(x, approximate="tanh"), [inf, -inf, 1e30], [inf, 0, 1e30]),
+    (summed_gradient(F.gelu), [inf, -inf], [1, 0]),
+    (F.silu, [-inf, inf, -200], [0, inf, 0]),
+    (summed_gradient(el.sigmoid), [0, -200, 200, inf], [0.25, 0, 0, 0]),
+    (el.grad(lambda x: el.logaddexp(x[:2].logsumexp(0), x[2])), [-inf, -inf, 0.5], [0, 0, 1]),
+    (lambda x: el.logaddexp(x, x.flip(0)), [inf, -inf, nan, inf, -inf, 1, -inf, inf], [inf, -inf, nan, inf, inf, nan, -inf, inf]),
+    (el.grad(lambda x: x.logsumexp(0)), [-inf, -inf], [0, 0]),
+    (el.grad(lambda x: el.einsum("i ->", x, reduce="logsumexp")), [-inf, -inf], [0, 0]),
+    (lambda x: x.logsumexp(0), [inf, 1], inf),
+    (pooled(F.max_pool1d, 4), [2, nan, 7, 1], [nan]),
+    (el.amax, [2, nan, 7, 1], nan),
+    (el.amin, [2.0] * 500 + [nan] + [1.0] * 500, nan),
+    (el.argmax, [2, nan, 7, nan], 1),
+    (el.relu, [nan, -1], [nan, 0]),
+    (el.grad(el.amax), [1, 1], [0.5, 0.5]),
+    (el.grad(lambda x: el.einmax("i ->", x)), [1, 1], [0.5, 0.5]),
+    (el.grad(lambda x: x.max(0).values), [1, 1], [1, 0]),
+    (summed_gradient(pooled(F.max_pool1d, 2)), [1, 1], [1, 0]),
+    (el.grad(el.std), [5, 5, 5], [0, 0, 0]),
+    (el.var, [1234567] * 3, 0),
+    (el.grad(el.prod), [0, 2, 3], [6, 0, 0]),
+    (el.grad(lambda x: el.grad(el.prod)(x)[0]), [0, 0, 3], [0, 3, 0]),
+    (summed_gradient(el.sat01), [0, 0.5, 1], [0, 1, 0]),
+    (pooled(F.max_pool1d, 2, 2, 1, ceil_mode=True), [1, 2, 3], [1, 3]),
+    (pooled(F.avg_pool1d, 2, 2, 1, ceil_mode=True), [1, 2, 3], [0.5, 2.5]),
+    (lambda x: F.max_pool1d(x[None], 2, return_indices=True)[1][0], [-inf] * 4, [0, 2]),
+    (summed_gradient(pooled(F.max_pool1d, 2, 1)), [5, 3, 1, 2, 5], [1, 1, 0, 1, 1]),
+    (lambda x: el.fma(x[0], x[0], x[1]), [1 + 2**-12, -(1 + 2**-11)], 2**-24),
+]
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, el.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(("function", "values", "expected"), CASES)
+def test_right_answer(function, values, expected, wrap):
+    np.testing.assert_allclose(wrap(function)(el.tensor(values, el.float32)), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(10**6,), (10**6, 3), (3, 10**6), (1000, 1000, 2)])
+def test_long_sums_stay_accurate(shape):
+    x, dims = el.full(shape, 0.1), [dim for dim, size in enumerate(shape) if size > 3]
+    np.testing.assert_allclose(x.sum(dims), 1e5, rtol=1e-6)
+    np.testing.assert_allclose(el.jit(lambda x: (x * x).sum(dims).sqrt())(x), 100, rtol=1e-6)
+
+
+def test_half_types_accumulate_in_float32():
+    x = el.ones(5000, dtype=el.bfloat16)
+    assert x.sum().item() == (x @ x).item() == 4992
+
+
+def test_distances_by_formula_do_not_cancel():
+    x, y = el.full((26, 1), 10000.0), el.full((26, 1), 10001.0)
+    assert el.einsum("n d, k d -> n k", x, y, combine=lambda a, b: (a - b) ** 2).unbind()[0].tolist() == [1] * 26
+
+
+def test_max_plus_keeps_nan(rng):
+    a, b = rng.standard_normal((2, 70, 70)).astype(np.float32)
+    a[3, 5], a[9, 1], b[1, 40] = nan, inf, -inf
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(el.tropical("i k, k j -> i j", a, b), (a[:, :, None] + b).max(1))
+
+
+def test_a_fully_masked_query_attends_to_nothing():
+    x = el.ones(2, 3)
+    assert F.scaled_dot_product_attention(x, x, x, el.tensor([[False], [True]])).tolist() == [[0] * 3, [1] * 3]
+
+
+def test_offsets_beyond_32_bits():
+    memory = np.zeros(2**31 + 1, np.uint8)
+    memory[:: 2**30] = 1, 2, 4
+    x = el.asarray(memory[:: 2**30])
+    assert (x.sum().item(), x.argmax().item()) == (7, 2)
