@@ -69,7 +69,8 @@ def run(case, options):
         met = ratio >= case.target or (share >= 0.8 and ratio >= 0.9)
         print(
             f"{case.name + name.removeprefix('einloom'):36} {_show(best[name]):>9} {_show(others[peer]):>9} "
-            f"{peer:20} {ratio:6.2f}x {case.target:5.2f}x {f'{share:.0%}' if share else '':>5}  {'' if met else 'MISSED'}",
+            f"{peer:20} {ratio:6.2f}x {case.target:5.2f}x {f'{share:.0%}' if share else '':>5}"
+            f"{'' if met else '  MISSED'}",
             flush=True,
         )
     if options.verbose:

@@ -57,7 +57,9 @@ def main():
     emissions, transitions = rng.standard_normal((6, 2, 4)), rng.standard_normal((4, 4))
     transitions[0, 1] = transitions[2, 2] = transitions[:, 3] = -math.inf  # tag 3 can only start a path
     found = log_partition(emissions, transitions), marginals(emissions, transitions), viterbi(emissions, transitions)[0]
-    for name, ours, exact in zip(("log partition", "marginals", "best paths"), found, brute_force(emissions, transitions)):
+    for name, ours, exact in zip(
+        ("log partition", "marginals", "best paths"), found, brute_force(emissions, transitions)
+    ):
         np.testing.assert_allclose(ours, exact, atol=1e-12)
         print(f"{name}: equal to brute force")
     print(found[2].T)

@@ -122,7 +122,9 @@ def main():
     step = training_step(model, optimiser)
 
     shuffle, count = np.random.default_rng(0), max(len(train_x) // batch, 1)
-    batches = [rows for _ in range(epochs) for rows in np.split(shuffle.permutation(len(train_x))[: count * batch], count)]
+    batches = [
+        rows for _ in range(epochs) for rows in np.split(shuffle.permutation(len(train_x))[: count * batch], count)
+    ]
     losses, started = [], time.perf_counter()
     for number, rows in enumerate(progress := tqdm(batches, unit="step")):
         optimiser.param_groups[0]["lr"] = 3e-3 * (1 - number / len(batches))  # a new rate compiles nothing

@@ -26,7 +26,9 @@ def check_gradients(function, *arrays, order=2, step=1e-6):
     rng = np.random.default_rng(1)
     directions = [rng.standard_normal(x.shape) for x in arrays]
     forward = el.jit(function)
-    ahead, behind = (forward(*(np.asarray(x + sign * step * d) for x, d in zip(arrays, directions))).numpy() for sign in (1, -1))
+    ahead, behind = (
+        forward(*(np.asarray(x + sign * step * d) for x, d in zip(arrays, directions))).numpy() for sign in (1, -1)
+    )
     slope, weights = (ahead - behind) / (2 * step), rng.standard_normal(ahead.shape)
     assert_close(el.jvp(function, arrays, directions)[1], slope)
 

@@ -62,7 +62,9 @@ def _formula(node, values):
         grid = Grid(node.axes, values)
         return grid.whole(grid.value(expr))
     grid = Grid(node.axes + expr.over, values)
-    present, *term = (grid.whole(x).reshape(*node.shape, -1) for x in (grid.holds(expr.conditions), *map(grid.value, expr.term)))
+    present, *term = (
+        grid.whole(x).reshape(*node.shape, -1) for x in (grid.holds(expr.conditions), *map(grid.value, expr.term))
+    )
     if expr.op in SELECTIONS:
         ranks = np.unique(term[0], return_inverse=True)[1].reshape(term[0].shape)
         order = np.argsort(-ranks if expr.op == "largest" else ranks, -1, kind="stable")

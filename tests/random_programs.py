@@ -25,7 +25,9 @@ from einloom.transforms.derivative import pull_back
 
 SIZES = [1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 31, 33, 48, 64, 70, 130, 257, 600, 2500]
 MAX_POINTS = 1_500_000
-_mprotect = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(("mprotect", ctypes.CDLL(None)))
+_mprotect = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+    ("mprotect", ctypes.CDLL(None))
+)
 
 
 def fenced(shape, dtype, at_start):
@@ -55,7 +57,9 @@ class Program:
             self.outputs += [each for each in pull_back([(self.outputs[0], seed)], real) if each]
         self.updates = {}
         for old in self.inputs:
-            fitting = [n for n in self.nodes + self.outputs if (n.shape, n.dtype) == (old.shape, old.dtype) and n is not old]
+            fitting = [
+                n for n in self.nodes + self.outputs if (n.shape, n.dtype) == (old.shape, old.dtype) and n is not old
+            ]
             if fitting and self.random.random() < 0.5:
                 self.updates[old] = self.random.choice(fitting)
 
@@ -92,7 +96,11 @@ class Program:
         axes = make_axes(node.shape)
         alike = [each for each in self.nodes if each.shape == node.shape]
         a = self.element(node, indices(axes))
-        b = self.element(self.random.choice(alike), indices(axes)) if self.random.random() < 0.5 else self.fresh(self.some(axes))
+        b = (
+            self.element(self.random.choice(alike), indices(axes))
+            if self.random.random() < 0.5
+            else self.fresh(self.some(axes))
+        )
         position = ex.position(self.random.choice(indices(axes)) % 3 if axes else fixed(1)).cast(self.main)
         value = self.random.choice([a + b, a * b, a - b + position, (a < b).where(a, -b), abs(a).apply("relu") - b])
         return self.bounded(graph.formula(axes, value)) if self.random.random() < 0.8 else graph.formula(axes, a < b)
@@ -102,7 +110,9 @@ class Program:
         kept = self.random.sample(kept, len(kept)) if self.random.random() < 0.3 else kept
         state = [term, ex.position(sum(indices(over), fixed(0)), int32)] if op.startswith("arg") else [term]
         if op.startswith("arg") and len(over) == 1 and self.random.random() < 0.5:
-            return graph.formula(kept, graph.formula(kept, ex.reduce(op, over, state, conditions, 1))[indices(kept)] & 3)
+            return graph.formula(
+                kept, graph.formula(kept, ex.reduce(op, over, state, conditions, 1))[indices(kept)] & 3
+            )
         total = graph.formula(kept, ex.reduce(op, over, state, conditions))
         if op in ("max", "min"):  # ties would share a gradient in inexact fractions
             total = graph.pointwise(lambda x: x.apply("detach"), total)
@@ -154,7 +164,9 @@ class Program:
             points *= kernel
             kept.append(Axis(dim, -(-size // stride)))
             over.append(Axis(rank + dim, kernel))
-            index.append(kept[-1].index * stride + over[-1].index * dilation - self.random.randint(0, kernel // 2) * dilation)
+            index.append(
+                kept[-1].index * stride + over[-1].index * dilation - self.random.randint(0, kernel // 2) * dilation
+            )
             conditions += within(index[-1], size)
         term = self.element(node, index)
         channels = [axis for axis, offset in zip(kept, over) if offset.extent == 1][:1]
@@ -196,7 +208,9 @@ class Program:
         count = min(self.random.choice([2, 3, 20]), node.shape[-1], max(MAX_POINTS // node.size, 2))
         *rows, rank, along = make_axes([*node.shape[:-1], count, node.shape[-1]])
         term = [node[indices([*rows, along])], ex.position(rank.index)]
-        found = graph.formula([*rows, rank], ex.reduce(self.random.choice(["largest", "smallest"]), [along], term, (), 1))
+        found = graph.formula(
+            [*rows, rank], ex.reduce(self.random.choice(["largest", "smallest"]), [along], term, (), 1)
+        )
         return graph.pointwise(lambda x: x & 3, found)
 
 

@@ -69,9 +69,13 @@ def test_a_pairwise_matrix_is_never_stored(name, rng):
 
 
 def test_long_attention_and_its_gradient_match_pytorch(rng):
-    arrays = [torch.tensor(rng.standard_normal(s, np.float32), requires_grad=True) for s in [(2, 701, 32)] * 3 + [(701, 701)]]
+    arrays = [
+        torch.tensor(rng.standard_normal(s, np.float32), requires_grad=True) for s in [(2, 701, 32)] * 3 + [(701, 701)]
+    ]
     wanted = by_hand(*arrays).square().sum()
-    found = el.jit(el.value_and_grad(lambda *args: by_hand(*args).square().sum(), range(4)))(*(a.detach() for a in arrays))
+    found = el.jit(el.value_and_grad(lambda *args: by_hand(*args).square().sum(), range(4)))(
+        *(a.detach() for a in arrays)
+    )
     assert_close(found, [wanted, *torch.autograd.grad(wanted, arrays)], 1e-4)
 
 

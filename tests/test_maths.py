@@ -5,6 +5,7 @@ import platform
 import mpmath
 import numpy as np
 import pytest
+import torch
 from checks import script
 
 import einloom as el
@@ -36,7 +37,9 @@ def function_error(name, dtype):
     with np.errstate(all="ignore"):
         x = samples(dtype)
         wide = x.astype(WIDER[dtype])
-        return worst_error(getattr(el, name)(x).numpy(), 1 / np.sqrt(wide) if name == "rsqrt" else getattr(np, name)(wide))
+        return worst_error(
+            getattr(el, name)(x).numpy(), 1 / np.sqrt(wide) if name == "rsqrt" else getattr(np, name)(wide)
+        )
 
 
 @pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=extended)])
@@ -63,17 +66,32 @@ def test_pow(dtype, rng):
     edges = np.array([0.0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, np.inf, -np.inf, np.nan, 1e30])
     base = np.exp(rng.uniform(-1, 1, 50_000) * 10.0 ** rng.uniform(-6, 1.9, 50_000))
     exponent = rng.uniform(-1, 1, 50_000) * np.log(np.finfo(dtype).max) / np.log(base)
-    x, y = (np.concatenate([grid.ravel(), more]).astype(dtype) for grid, more in zip(np.meshgrid(edges, edges), (base, exponent)))
+    x, y = (
+        np.concatenate([grid.ravel(), more]).astype(dtype)
+        for grid, more in zip(np.meshgrid(edges, edges), (base, exponent))
+    )
     with np.errstate(all="ignore"):
         assert worst_error(el.pow(x, y).numpy(), x.astype(WIDER[dtype]) ** y) <= 2
 
 
 @pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=extended)])
 def test_erf(dtype, rng):
-    x = np.concatenate([rng.uniform(-7, 7, 2000), rng.uniform(0.9, 1.1, 500), [0, 1e-30, np.inf, -np.inf]]).astype(dtype)
+    x = np.concatenate([rng.uniform(-7, 7, 2000), rng.uniform(0.9, 1.1, 500), [0, 1e-30, np.inf, -np.inf]]).astype(
+        dtype
+    )
     with mpmath.workdps(30):
         exact = np.array([np.longdouble(str(mpmath.erf(float(each)))) for each in x])
     assert worst_error(el.erf(x).numpy(), exact) <= 2
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_gelu_is_no_worse_than_pytorchs(dtype, rng):
+    x = rng.uniform(-9, 9, 2000).astype(dtype)
+    with mpmath.workdps(30):
+        exact = np.array([np.longdouble(str(mpmath.ncdf(float(each)) * float(each))) for each in x])
+    ours, theirs = el.nn.functional.gelu(x).numpy(), torch.nn.functional.gelu(torch.tensor(x)).numpy()
+    assert np.abs(ours - exact).max() <= np.abs(theirs - exact).max()
+    assert np.abs(ours / exact - 1).max() < 100 * np.finfo(dtype).eps
 
 
 @pytest.mark.parametrize("dtype", [el.float16, el.bfloat16])
@@ -83,4 +101,6 @@ def test_half_types_round_as_numpy_does(dtype):
         wide = every.astype(np.float32)
         np.testing.assert_array_equal(el.tensor(every).float(), wide)
         x = np.concatenate([samples(np.float32), wide[:-1] / 2 + wide[1:] / 2])
-        np.testing.assert_array_equal(el.tensor(x).to(dtype).numpy().astype(np.float32), x.astype(dtype.numpy).astype(np.float32))
+        np.testing.assert_array_equal(
+            el.tensor(x).to(dtype).numpy().astype(np.float32), x.astype(dtype.numpy).astype(np.float32)
+        )

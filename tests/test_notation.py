@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 import string
+from functools import partial
 
 import einops
 import numpy as np
@@ -24,7 +25,11 @@ REDUCE = {
     "any": (torch.any, False),
     "all": (torch.all, True),
 }
-COMBINE = {"mul": lambda *xs: math.prod(xs), "add": lambda *xs: sum(xs), "custom": lambda *xs: abs(xs[0]) - sum(xs[1:]) ** 2}
+COMBINE = {
+    "mul": lambda *xs: math.prod(xs),
+    "add": lambda *xs: sum(xs),
+    "custom": lambda *xs: abs(xs[0]) - sum(xs[1:]) ** 2,
+}
 
 
 class RandomSpec:
@@ -107,17 +112,23 @@ def test_random_specs_match_brute_force(seed):
     wanted = spec.brute_force(operands, COMBINE[combine], reduce)
     sizes = {name: spec.sizes[name] for name in spec.names if not name.startswith("row")}
     # The first character keeps a spec of single letters from being read as NumPy's.
-    text = spec.text if not spec.text.replace(" ", "").replace(",", "").replace("->", "").isalpha() else spec.text + " ()"
+    text = (
+        spec.text if not spec.text.replace(" ", "").replace(",", "").replace("->", "").isalpha() else spec.text + " ()"
+    )
 
     def function(*xs):
-        found = el.einsum(text, *xs, combine=COMBINE[combine] if combine == "custom" else combine, reduce=reduce, **sizes)
+        found = el.einsum(
+            text, *xs, combine=COMBINE[combine] if combine == "custom" else combine, reduce=reduce, **sizes
+        )
         return found.reshape(wanted.shape)
 
     arrays = [x.detach().numpy() for x in operands]
     assert_close(function(*arrays), wanted, 1e-10)
     if wanted.requires_grad:
         weights = rng.standard_normal(wanted.shape)
-        gradients = torch.autograd.grad(wanted, operands, torch.tensor(weights).to(wanted.dtype), materialize_grads=True)
+        gradients = torch.autograd.grad(
+            wanted, operands, torch.tensor(weights).to(wanted.dtype), materialize_grads=True
+        )
         assert_close(el.vjp(function, *arrays)[1](np.asarray(weights)), gradients, 1e-10)
 
 
@@ -187,14 +198,21 @@ def test_patterns_match_einops(pattern, reduction, sizes, rng):
     ],
 )
 def test_worked_examples(spec, operands, options, expected):
-    assert el.einsum(spec, *(x if isinstance(x, float) else el.tensor(x) for x in operands), **options).tolist() == expected
+    assert (
+        el.einsum(spec, *(x if isinstance(x, float) else el.tensor(x) for x in operands), **options).tolist()
+        == expected
+    )
 
 
 def test_a_rearrangement_is_a_view_and_keeps_its_dtype():
     x = el.arange(12, dtype=el.int8).reshape(2, 6)
     el.einsum("b (h d) -> h b d", x, h=2)[1, 0].zero_()
     assert x[0].tolist() == [0, 1, 2, 0, 0, 0]
-    assert [el.einsum(spec, x).dtype for spec in ("b n -> (n b)", "b n -> b n^1", "b n -> b")] == [el.int8, el.int8, el.int64]
+    assert [el.einsum(spec, x).dtype for spec in ("b n -> (n b)", "b n -> b n^1", "b n -> b")] == [
+        el.int8,
+        el.int8,
+        el.int64,
+    ]
 
 
 def test_combine_is_keyed_by_what_it_computes():
@@ -254,10 +272,16 @@ def test_damaged_specs_raise_only_the_notations_error():
         text, choose = list(spec.text), spec.random
         for _ in range(choose.randint(1, 3)):
             place = choose.randrange(len(text))
-            text[place : place + choose.randint(0, 1)] = [choose.choice([*"ij0123()[]^~*+,. ²\n\0", "", "...", "->", "..r..", "9" * 14])]
-        sizes = {name: choose.choice([spec.sizes[name]] * 9 + [0, -1, 1.5, (2,)]) for name in spec.names if choose.random() < 0.8}
+            text[place : place + choose.randint(0, 1)] = [
+                choose.choice([*"ij0123()[]^~*+,. ²\n\0", "", "...", "->", "..r..", "9" * 14])
+            ]
+        sizes = {
+            name: choose.choice([spec.sizes[name]] * 9 + [0, -1, 1.5, (2,)])
+            for name in spec.names
+            if choose.random() < 0.8
+        }
         try:
-            el.explain(lambda *xs: el.einsum("".join(text), *xs, **sizes), *(np.zeros(spec.shape(t)) for t in spec.terms))  # noqa: B023
+            el.explain(partial(el.einsum, "".join(text), **sizes), *(np.zeros(spec.shape(t)) for t in spec.terms))
         except el.NotationError as error:
             assert str(error).endswith("^")
             refused += 1
@@ -267,6 +291,10 @@ def test_damaged_specs_raise_only_the_notations_error():
 def test_limits_are_refused_at_once():
     many = " ".join(f"{a}{b}" for a in "xyz" for b in string.ascii_lowercase)
     tangled = ",".join(" ".join(f"..r{n}{m}.." for m in range(9)) for n in range(2)) + ", ..r00.. ..r00.. ->"
-    for spec, ranks, sizes in (("i " * 10**6, [1], {}), (f"-> ({many})", [0], dict.fromkeys(many.split(), 1)), (tangled, [40, 40, 1], {})):
+    for spec, ranks, sizes in (
+        ("i " * 10**6, [1], {}),
+        (f"-> ({many})", [0], dict.fromkeys(many.split(), 1)),
+        (tangled, [40, 40, 1], {}),
+    ):
         with pytest.raises(el.NotationError, match=r"at most|tangled|does not fit"):
             el.einsum(spec, *(np.zeros((1,) * rank) for rank in ranks), **sizes)

@@ -24,7 +24,11 @@ CASES = [
     (F.silu, [-inf, inf, -200], [0, inf, 0]),
     (summed_gradient(el.sigmoid), [0, -200, 200, inf], [0.25, 0, 0, 0]),
     (el.grad(lambda x: el.logaddexp(x[:2].logsumexp(0), x[2])), [-inf, -inf, 0.5], [0, 0, 1]),
-    (lambda x: el.logaddexp(x, x.flip(0)), [inf, -inf, nan, inf, -inf, 1, -inf, inf], [inf, -inf, nan, inf, inf, nan, -inf, inf]),
+    (
+        lambda x: el.logaddexp(x, x.flip(0)),
+        [inf, -inf, nan, inf, -inf, 1, -inf, inf],
+        [inf, -inf, nan, inf, inf, nan, -inf, inf],
+    ),
     (el.grad(lambda x: x.logsumexp(0)), [-inf, -inf], [0, 0]),
     (el.grad(lambda x: el.einsum("i ->", x, reduce="logsumexp")), [-inf, -inf], [0, 0]),
     (lambda x: x.logsumexp(0), [inf, 1], inf),

@@ -52,7 +52,10 @@ CASES = [
     ("F.cross_entropy(a, b.softmax(1), reduction='none') + F.mse_loss(a, b)", (5, 3, 2), (5, 3, 2)),
     ("F.nll_loss(a, lib.asarray(LABELS), reduction='sum')", (5, 3)),
     ("a.permute(2, 0, 1).reshape(8, 3).T.unsqueeze(0).expand(2, -1, -1).flatten(1)[:, 1::2]", (2, 3, 4)),
-    ("a.diagonal(1, 0, 2) + a.movedim(0, 2).narrow(0, 1, 2)[0, 1] + a.flip(0, 2).split([1, 3], 2)[0][:, 0].T", (2, 3, 4)),
+    (
+        "a.diagonal(1, 0, 2) + a.movedim(0, 2).narrow(0, 1, 2)[0, 1] + a.flip(0, 2).split([1, 3], 2)[0][:, 0].T",
+        (2, 3, 4),
+    ),
     ("a[[2, 0, 2], :, [1, 1, -1]] + a[1, ..., [0]].T + a[:, lib.asarray(LABELS[:2])].sum()", (3, 4, 2)),
     ("lib.cat([a, b, a * 2], 1) + lib.stack([a[:, 0]] * 8, -1)", (3, 2), (3, 4)),
     ("a.gather(1, lib.asarray(LABELS[:2, None])) + a.index_select(0, lib.asarray(LABELS[3:]))", (3, 4)),
@@ -89,7 +92,9 @@ def test_derivatives_to_second_order(case, rng):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case[0][:60])
 def test_batching_matches_a_loop(case, rng):
     source, *shapes = case
-    first, *others = (el.tensor(rng.standard_normal((3,) * (not n) + shape), el.float32) for n, shape in enumerate(shapes))
+    first, *others = (
+        el.tensor(rng.standard_normal((3,) * (not n) + shape), el.float32) for n, shape in enumerate(shapes)
+    )
     function = _function(source, el)
     found = el.vmap(function, (0, *[None] * len(others)))(first, *others)
     assert_close(found, np.stack([function(row, *others) for row in first]), 2e-5)
@@ -132,16 +137,21 @@ def test_unsigned_dtypes_match_numpy(name, rng):
 @pytest.mark.parametrize(
     "source",
     ["a + 1", "a.sum(0)", "a.sum(1)", "a.prod()", "a.mean(0)", "a.T @ a", "a @ a.T", "a.softmax(0)", "a.softmax(1)",
-     "a.logsumexp(0)", "a.any(0)", "a.amax(1)", "a.cumsum(0)", "lib.cat([a, a])", "a[:, [1]]", "a.topk(2)", "a.flip(0)"],
+     "a.logsumexp(0)", "a.any(0)", "a.amax(1)", "a.cumsum(0)", "lib.cat([a, a])", "a[:, [1]]", "a.topk(2)",
+     "a.flip(0)"],
 )  # fmt: skip
 def test_empty_tensors(source):
-    assert_close(tree.leaves(_function(source, el)(el.zeros(0, 3))), list(tree.leaves(_function(source, torch)(torch.zeros(0, 3)))))
+    assert_close(
+        tree.leaves(_function(source, el)(el.zeros(0, 3))),
+        list(tree.leaves(_function(source, torch)(torch.zeros(0, 3)))),
+    )
 
 
 @pytest.mark.parametrize(
     "source",
-    ["lib.arange(5)", "lib.arange(1, 2, 0.25)", "lib.arange(9, 0, -4)", "lib.linspace(-1, 2, 7)", "lib.linspace(3, 4, 1)",
-     "lib.eye(2, 3)", "lib.full((2,), 7)", "lib.ones(2, 1)", "lib.zeros((), dtype=lib.int8)", "lib.tensor([[1.5], [2]])",
+    ["lib.arange(5)", "lib.arange(1, 2, 0.25)", "lib.arange(9, 0, -4)", "lib.linspace(-1, 2, 7)",
+     "lib.linspace(3, 4, 1)", "lib.tensor([[1.5], [2]])",
+     "lib.eye(2, 3)", "lib.full((2,), 7)", "lib.ones(2, 1)", "lib.zeros((), dtype=lib.int8)",
      "lib.full_like(lib.arange(2), 3)", "lib.tensor([True])", "lib.tensor([])", "lib.tensor(2**62 + 1) + 2**61"],
 )  # fmt: skip
 def test_factories(source):

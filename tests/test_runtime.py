@@ -69,7 +69,9 @@ def test_a_signal_stops_a_long_program():
 
 def test_kernels_come_from_disk_and_a_bad_entry_costs_a_compile(tmp_path):
     def run(folder=tmp_path):
-        return script("print((el.asarray(np.ones(9)) + 1).numpy().sum(), *el.cache_info())", EINLOOM_CACHE_DIR=str(folder)).split()
+        return script(
+            "print((el.asarray(np.ones(9)) + 1).numpy().sum(), *el.cache_info())", EINLOOM_CACHE_DIR=str(folder)
+        ).split()
 
     assert run() == ["18.0", "1", "0"]
     assert run() == ["18.0", "0", "1"]
@@ -103,4 +105,7 @@ def test_memory_stays_flat():
 
 
 def test_importing_loads_no_heavy_library():
-    assert script("import sys; print({'torch', 'llvmlite', 'ml_dtypes', 'opt_einsum'} & set(sys.modules))").strip() == "set()"
+    assert (
+        script("import sys; print({'torch', 'llvmlite', 'ml_dtypes', 'opt_einsum'} & set(sys.modules))").strip()
+        == "set()"
+    )

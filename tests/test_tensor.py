@@ -132,7 +132,11 @@ def test_arrays_in_any_form_give_the_same_result(wrap, rng):
 
 @both_ways
 def test_memory_that_cannot_take_a_write_is_refused(wrap):
-    for target in (el.asarray(np.frombuffer(bytes(8), np.float32)), el.asarray(np.zeros(2, ">f4")), el.zeros(1).expand(2)):
+    for target in (
+        el.asarray(np.frombuffer(bytes(8), np.float32)),
+        el.asarray(np.zeros(2, ">f4")),
+        el.zeros(1).expand(2),
+    ):
         with pytest.raises(ValueError, match="cannot write"):
             wrap(lambda x: x.add_(1))(target)
         assert target.tolist() == [0, 0]

@@ -34,7 +34,9 @@ def test_training_follows_pytorch(name, settings, wrap, rng):
     torch.manual_seed(0)
     theirs, ours = network(torch.nn), network(nn)
     ours.load_state_dict(theirs.state_dict())
-    reference, optimiser = (getattr(lib.optim, name)(m.parameters(), **settings) for lib, m in ((torch, theirs), (el, ours)))
+    reference, optimiser = (
+        getattr(lib.optim, name)(m.parameters(), **settings) for lib, m in ((torch, theirs), (el, ours))
+    )
 
     @wrap
     def step(x, labels):

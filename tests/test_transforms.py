@@ -14,7 +14,10 @@ def test_gradients_follow_the_structure_of_their_arguments():
     params = {"w": el.tensor([1.0, 2.0]), "pair": (np.array([3.0, 4.0], np.float32), None)}
     (value, aux), grads = el.value_and_grad(loss, (0, 1, 2), has_aux=True)(params, 2.0, el.ones(2))
     assert grads[0]["pair"][1] is None
-    assert_close([value, aux["note"], grads[0]["w"], grads[0]["pair"][0], *grads[1:]], [22, np.array([2, 3]), np.array([6, 8]), np.array([2, 4]), 11, np.zeros(2)])
+    assert_close(
+        [value, aux["note"], grads[0]["w"], grads[0]["pair"][0], *grads[1:]],
+        [22, np.array([2, 3]), np.array([6, 8]), np.array([2, 4]), 11, np.zeros(2)],
+    )
     assert el.grad(loss, has_aux=True)(params, 1.0, None)[1]["note"].tolist() == [2, 3]
 
 

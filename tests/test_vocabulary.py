@@ -14,10 +14,25 @@ CASES = {
     "fma": (el.fma, lambda a, b, c: a * b + c, (5,), (5,), ()),
     "neg": (lambda a: el.neg(a) * el.logical_not(a > 0), lambda a: -a * (a <= 0), (9,)),
     "sat01": (el.sat01, lambda a: a.clip(0, 1), (20,)),
-    "outer_sum": (lambda a, b: el.outer_sum("i k, j -> i j", a, b), lambda a, b: (a[:, None] + b[:, None]).sum(2), (2, 3), (4,)),
+    "outer_sum": (
+        lambda a, b: el.outer_sum("i k, j -> i j", a, b),
+        lambda a, b: (a[:, None] + b[:, None]).sum(2),
+        (2, 3),
+        (4,),
+    ),
     "einmax": (lambda a: el.einmax("i j -> j", a), lambda a: a.max(0), (3, 4)),
-    "tropical": (lambda a, b: el.tropical("o+k, k -> o", a, b), lambda a, b: np.maximum(a[:-1] + b[0], a[1:] + b[1]), (5,), (2,)),
-    "concat_sum": (lambda a, b: el.concat_sum("a k, b -> a^b", a, b, negated=True), lambda a, b: -np.r_[a.sum(1), b], (2, 3), (4,)),
+    "tropical": (
+        lambda a, b: el.tropical("o+k, k -> o", a, b),
+        lambda a, b: np.maximum(a[:-1] + b[0], a[1:] + b[1]),
+        (5,),
+        (2,),
+    ),
+    "concat_sum": (
+        lambda a, b: el.concat_sum("a k, b -> a^b", a, b, negated=True),
+        lambda a, b: -np.r_[a.sum(1), b],
+        (2, 3),
+        (4,),
+    ),
     "stack": (lambda a, b: el.stack([a, b], 1), lambda a, b: np.stack([a, b], 1), (3,), (3,)),
     "interleave": (el.interleave, lambda a, b: np.stack([a, b], -1).reshape(2, -1), (2, 3), (2, 3)),
     "deinterleave_even": (el.deinterleave_even, lambda a: a[:, ::2], (2, 5)),
@@ -51,7 +66,9 @@ class Lazy(nn.Module):
         self.w, self.b = el.param(), el.param()
 
     def forward(self, x):
-        return el.einsum("b ..in.., ..in.. hidden -> b hidden", x, self.w, hidden=50) + el.einsum("h -> h", self.b, h=50)
+        return el.einsum("b ..in.., ..in.. hidden -> b hidden", x, self.w, hidden=50) + el.einsum(
+            "h -> h", self.b, h=50
+        )
 
 
 @pytest.mark.parametrize("wrap", [lambda function: function, el.jit], ids=["eager", "jit"])

@@ -15,7 +15,13 @@ def of_square(function):
 FITS = {
     "EXP": ("(exp(r) - 1 - r) / r**2", lambda r: (mp.expm1(r) - r) / r**2, (-LN2 / 2 - 1e-3, LN2 / 2), 5, 11),
     "EXPM1": ("the same, more finely", lambda r: (mp.expm1(r) - r) / r**2, (-LN2 / 2 - 1e-3, LN2 / 2), 6, 11),
-    "LOG": ("(2 atanh(s) - 2 s) / s**3, in s**2", of_square(lambda s: 2 * (mp.atanh(s) - s) / s**3), (0, LOG_RANGE), 3, 7),
+    "LOG": (
+        "(2 atanh(s) - 2 s) / s**3, in s**2",
+        of_square(lambda s: 2 * (mp.atanh(s) - s) / s**3),
+        (0, LOG_RANGE),
+        3,
+        7,
+    ),
     "SIN": ("(sin(r) - r) / r**3, in r**2", of_square(lambda r: (mp.sin(r) - r) / r**3), (0, QUARTER_TURN**2), 4, 7),
     "COS": (
         "(cos(r) - 1 + r**2 / 2) / r**4, in r**2",
@@ -32,6 +38,13 @@ FITS = {
         (mp.mpf(1) / 6 - 0.5, 0.5),
         10,
         25,
+    ),
+    "NORMAL": (
+        "Phi(-x) exp(x**2 / 2) / t, in t - 0.5 with t = 4 / (4 + x)",
+        lambda u: mp.ncdf(4 - 4 / (u + 0.5)) * mp.exp((4 / (u + 0.5) - 4) ** 2 / 2) / (u + 0.5),
+        (mp.mpf(1) / 11 - 0.5, 0.5),
+        10,
+        23,
     ),
 }
 

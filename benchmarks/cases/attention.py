@@ -22,6 +22,9 @@ def _jax_built_in(lib, q, k, v, bias=None):
 def cases(rng):
     for length in (int(rng.integers(400, 450)), int(rng.integers(600, 800)), 1000):
         shapes, flops = ((1, HEADS, length, WIDTH),) * 3, 4 * HEADS * length**2 * WIDTH
-        peers = everywhere(_by_hand, numpy=None) | {"torch built-in": torch(_built_in), "jax built-in": jax(_jax_built_in)}
+        peers = everywhere(_by_hand, numpy=None) | {
+            "torch built-in": torch(_built_in),
+            "jax built-in": jax(_jax_built_in),
+        }
         yield Case(f"attention/built-in-{length}", 1.5, shapes, peers | {"einloom": einloom(_built_in, False)}, flops)
         yield Case(f"attention/bias-{length}", 1.5, (*shapes, (1, HEADS, length, length)), peers, flops)

@@ -26,7 +26,9 @@ def _in_new_process(script, warm_cache=False):
     def run():
         with tempfile.TemporaryDirectory() as cache:
             environment = os.environ | {"EINLOOM_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
-            runs = [subprocess.check_output([sys.executable, "-c", script], env=environment) for _ in range(1 + warm_cache)]
+            runs = [
+                subprocess.check_output([sys.executable, "-c", script], env=environment) for _ in range(1 + warm_cache)
+            ]
         return float(runs[-1])
 
     return lambda: run

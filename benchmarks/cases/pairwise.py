@@ -42,7 +42,9 @@ def _scikit_learn(points, centres):
 
     def iterate():
         with threadpool_limits(1, "blas"):
-            lloyd_iter_chunked_dense(points, weights, centres, new, totals, labels, shifts, _openmp_effective_n_threads())
+            lloyd_iter_chunked_dense(
+                points, weights, centres, new, totals, labels, shifts, _openmp_effective_n_threads()
+            )
         return new
 
     return iterate
@@ -58,4 +60,6 @@ def cases(rng):
         "jax chunks": jax(_jax_chunks),
     }
     yield Case("kmeans/assign", 4, inputs, runners, flops)
-    yield Case("kmeans/iteration", 1, inputs, {"einloom": example("kmeans", "iterate"), "scikit-learn": _scikit_learn}, flops)
+    yield Case(
+        "kmeans/iteration", 1, inputs, {"einloom": example("kmeans", "iterate"), "scikit-learn": _scikit_learn}, flops
+    )

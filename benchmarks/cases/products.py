@@ -41,7 +41,11 @@ def _l1(n, k, d):
 
 
 def cases(rng):
-    sizes = [(256,) * 3, *(rng.integers(low, high, 3) for low, high in ((256, 512), (512, 1024), (1024, 2048))), (2048,) * 3]
+    sizes = [
+        (256,) * 3,
+        *(rng.integers(low, high, 3) for low, high in ((256, 512), (512, 1024), (1024, 2048))),
+        (2048,) * 3,
+    ]
     yield from (_matmul(*map(int, size), order) for size in sizes for order in ORDERS)
     for low, high in ((100, 200), (400, 700)):
         yield _max_plus(*map(int, rng.integers(low, high, 3)))

@@ -20,7 +20,9 @@ def _torch_runners(name):
 
             lib.compiler.reset()
             wrap = lib.compile if compiled else lambda function: function
-            soft = wrap(lambda scores, transitions, emission: (scores[:, :, None] + transitions).logsumexp(1) + emission)
+            soft = wrap(
+                lambda scores, transitions, emission: (scores[:, :, None] + transitions).logsumexp(1) + emission
+            )
             hard = wrap(lambda scores, transitions, emission: (scores[:, :, None] + transitions).amax(1) + emission)
 
             def history(step, emissions, transitions):

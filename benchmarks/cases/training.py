@@ -13,7 +13,9 @@ def _layers(nn, side):
     if not side:
         return nn.Sequential(nn.Linear(20, 48), nn.Tanh(), nn.Linear(48, 10))
     first, second = ([nn.Conv2d(*sizes, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)] for sizes in ((1, 32), (32, 64)))
-    return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(64 * (side // 4) ** 2, 128), nn.ReLU(), nn.Linear(128, 10))
+    return nn.Sequential(
+        *first, *second, nn.Flatten(), nn.Linear(64 * (side // 4) ** 2, 128), nn.ReLU(), nn.Linear(128, 10)
+    )
 
 
 def _einloom(side, x, labels, *weights):

@@ -91,7 +91,11 @@ class _Printer:
         self.start(tag)
         self.names[loop.counter] = counter = self.emit(f"phi i64 [{start}, %{before}], [%{tag}.next, %{tag}.latch]")
         self.block(loop.body)
-        self.lines += [f"  br label %{tag}.latch", f"{tag}.latch:", f"  %{tag}.next = add nsw i64 {counter}, {loop.step}"]
+        self.lines += [
+            f"  br label %{tag}.latch",
+            f"{tag}.latch:",
+            f"  %{tag}.next = add nsw i64 {counter}, {loop.step}",
+        ]
         again = self.emit(f"icmp {'ne' if loop.step == 1 else 'slt'} i64 %{tag}.next, {stop}")
         self.lines.append(f"  br i1 {again}, label %{tag}, label %{tag}.end")
         self.start(f"{tag}.end")
@@ -217,8 +221,11 @@ class _Printer:
         picks = constant(value.detail, int32, value.lanes)
         return self.emit(f"shufflevector {self.typed(a)}, {self.typed(b)}, <{value.lanes} x i32> {picks}")
 
-    def op_any(self, value: Value, x: Value) -> str:
-        return self.emit(f"icmp ne i{x.lanes} {self.emit(f'bitcast {self.typed(x)} to i{x.lanes}')}, 0")
+    def op_lane_bits(self, value: Value, x: Value) -> str:
+        return self.emit(f"zext i{x.lanes} {self.emit(f'bitcast {self.typed(x)} to i{x.lanes}')} to i64")
+
+    def op_trailing_zeros(self, value: Value, x: Value) -> str:
+        return self.call("i64", "llvm.cttz.i64", self.pair(x), ("i1", "false"))
 
     def op_offset(self, value: Value, pointer: Value, count: Value) -> str:
         element = f"[{value.detail.itemsize} x i8]"

@@ -59,10 +59,14 @@ def _repeat(step: Iteration, body: Plan) -> _Pending:
     def build(locate: Locate) -> Repeat:
         def rows(node: Node) -> Cursor:
             (base, offset), size = locate(node), nbytes(node) // scan.length
-            return Cursor(Place(base, offset + nbytes(node) - size), -size) if scan.reverse else Cursor(locate(node), size)
+            return (
+                Cursor(Place(base, offset + nbytes(node) - size), -size) if scan.reverse else Cursor(locate(node), size)
+            )
 
         states = [Carry(*map(locate, buffers)) for buffers in zip(step.reads, step.writes, spares)]
-        inputs = [rows(node) if place in scan.rows else Cursor(locate(node), 0) for place, node in enumerate(step.reads)]
+        inputs = [
+            rows(node) if place in scan.rows else Cursor(locate(node), 0) for place, node in enumerate(step.reads)
+        ]
         outputs = tuple(map(rows, step.writes[carries:]))
         return Repeat(body, scan.length, tuple(states), tuple(inputs[carries:]), outputs, locate(arena))
 

@@ -39,7 +39,10 @@ def join_axes(stage: Stage, extents: dict[Axis, Index]) -> Stage:
     """
     while True:
         every = all_indices(stage.exprs) + [index for each in stage.stores for index in each.index + each.conditions]
-        pairs = [*permutations([axis for axis in stage.axes if axis not in stage.ordered], 2), *permutations(stage.over, 2)]
+        pairs = [
+            *permutations([axis for axis in stage.axes if axis not in stage.ordered], 2),
+            *permutations(stage.over, 2),
+        ]
         steps = {axis: [index.stride(axis) for index in every] for axis in stage.axes + stage.over}
         for outer, inner in pairs:
             joins = None not in steps[inner] and steps[outer] == [(s or 0) * inner.extent for s in steps[inner]]

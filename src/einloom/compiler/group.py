@@ -13,7 +13,7 @@ from einloom.compiler.dag import Dag
 from einloom.compiler.schedule import Schedule, choose_schedule
 from einloom.compiler.stage import Iteration, Program, Stage, Step, nbytes, new_buffer
 from einloom.compiler.target import Target
-from einloom.compiler.tiling import Group, Shared, Tiler, alone
+from einloom.compiler.tiling import Group, Shared, Tiler, alone, footprint
 from einloom.ir.expr import Expr, Load
 from einloom.ir.graph import Node
 from einloom.ir.index import volume
@@ -29,13 +29,11 @@ def _pairwise(program: Program, schedules: dict[Stage, Schedule], target: Target
     for stage, schedule in schedules.items():
         size = volume(stage.axes)
         spans = [access.span for access in schedule.accesses if not access.is_store]
+        expands = 64 < 64 * max(spans, default=1) <= size
         if schedule.panels:
             sides = [sum(access.span for access in side) for side in (schedule.panels, schedule.broadcast)]
-            expands = size >= 4 * sum(sides) and volume(stage.over) <= 256
-            expands &= min(sides) >= 128 * volume(stage.over)
-        else:
-            follows = any(load.source in found and load.source.size == size for load in stage.loads)
-            expands = follows or 64 < 64 * max(spans, default=1) <= size
+            expands = size >= 4 * sum(sides) and min(sides) >= 128 * volume(stage.over) and volume(stage.over) <= 256
+        expands |= any(load.source in found and load.source.size == size for load in stage.loads)
         if expands and not stage.updates:
             found.update(node for node in stage.writes if nbytes(node) > target.level2)
     return found - program.visible
@@ -43,7 +41,9 @@ def _pairwise(program: Program, schedules: dict[Stage, Schedule], target: Target
 
 def _common_axes(first: Group, second: Group) -> list[Shared]:
     stores = {each.target: (stage, each) for stage in first.stages for each in stage.stores}
-    edges = [(*stores[load.source], stage, load) for stage in second.stages for load in stage.loads if load.source in stores]
+    edges = [
+        (*stores[load.source], stage, load) for stage in second.stages for load in stage.loads if load.source in stores
+    ]
 
     def aligned(early: Shared, late: Shared) -> bool:
         return all(
@@ -52,7 +52,8 @@ def _common_axes(first: Group, second: Group) -> list[Shared]:
             for writer, store, reader, load in edges
         )
 
-    found, taken = [], set()
+    found: list[Shared] = []
+    taken = set()
     for early in first.shared:
         for place, late in enumerate(second.shared):
             if place not in taken and aligned(early, late):
@@ -69,15 +70,15 @@ def _merged(first: Group, second: Group, via: Node, pairwise: bool, target: Targ
         return None  # it stays in cache anyway, and a product prefers its own tiles
     merged = Group({**first.schedules, **second.schedules}, _common_axes(first, second))
     tiler = Tiler(merged, target)
-    alone = min(Tiler(max(first, second, key=lambda group: group.cycles), target).most_tasks(), tiler.wanted, 8)
-    if not merged.shared or tiler.most_tasks() < alone:
+    before = min(Tiler(max(first, second, key=lambda group: group.cycles), target).most_tasks(), tiler.wanted, 8)
+    if not merged.shared or tiler.most_tasks() < before:
         return None
     if pairwise:  # anything is better than storing it
-        return merged if tiler.footprint(lambda tile: tile.least) <= 64 * target.level2 else None
+        return merged if footprint(tiler.resident, lambda tile: tile.least) <= 64 * target.level2 else None
     # A product that is cut into short pieces of its reduction spends its time on the partial sums.
     packs = any(schedule.panels and schedule.over[-1].extent >= 128 for schedule in merged.schedules.values())
-    footprint = tiler.footprint(lambda tile: tile.extent if packs and tile.reduces else tile.least)
-    return merged if footprint <= target.level2 * 0.6 else None
+    smallest = footprint(tiler.resident, lambda tile: tile.extent if packs and tile.reduces else tile.least)
+    return merged if smallest <= target.level2 * 0.6 else None
 
 
 def _gather(program: Program, schedules: dict[Stage, Schedule], pairwise: set[Node], target: Target) -> list[Unit]:

@@ -49,7 +49,8 @@ class Pointer(Node):
 class Level(Interned):
     """One loop of a nest. It takes `unroll` rows or vectors at a time in its interior, and one at the edges.
 
-    A level that is known to have no `interior` or no `edges` gets no code for them. A sum restarts every `block`
+    A level that is known to have no `interior` or no `edges` gets no code for them. If `last` is not 0,
+    the edge is known to be that many vectors long, and is done in one pass. A sum restarts every `block`
     positions, and adds the blocks in double precision.
     """
 
@@ -58,6 +59,7 @@ class Level(Interned):
     unroll: int
     interior: bool
     edges: bool
+    last: int
     block: Index | None
 
 
@@ -77,6 +79,7 @@ class Nest(Interned):
     peeled: Conditions
     transposed: bool
     tiled: bool
+    in_order: bool
     panel: int
     period: Index | None
     prefetched: tuple[Load, ...]

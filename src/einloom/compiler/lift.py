@@ -17,6 +17,18 @@ from einloom.ir.index import UNBOUNDED, Atom, Axis, Clamp, Div, Index, Lookup, M
 SUM_BLOCK = 32  # float32 additions in a row, which keeps the rounding error of a long sum under 1e-6
 
 
+def _in_order(local: Local) -> bool:
+    """Whether the loops of a reduction with positions meet them in increasing order."""
+    position = local.stage.reduction.term[-1] if local.stage.reduction else None
+    reach = 0
+    for axis in reversed(local.schedule.over):
+        step = position.index.stride(axis) if isinstance(position, Position) else None
+        if step is None or step <= reach:
+            return False
+        reach += step * axis.high
+    return bool(local.schedule.over)
+
+
 class _Lifter:
     """Rebuilds expressions field by field: nothing may be simplified once the ranges are gone."""
 
@@ -57,7 +69,7 @@ class _Lifter:
         """Lifts the constant. A condition keeps its coefficients, to bound loops with; in an address they are
         lifted too, and equal ones share a parameter if they have the same `strides` key."""
         assert self.local is not None
-        terms = []
+        terms: list[tuple[Atom, int]] = []
         for atom, scale in index.terms:
             shuffled = atom is self.local.schedule.vector and abs(scale) <= SHUFFLED_STRIDE
             if strides and abs(scale) != 1 and not shuffled and scale != self.local.panel:
@@ -82,7 +94,9 @@ class _Lifter:
                 return Apply(expr.op, tuple(map(self.expr, expr.operands)), expr.dtype)
             case Load(source=Flat() as memory):
                 pointer = Pointer(len(self.pointers), memory.dtype, memory in self.tiled.scratch)
-                return Load(self.pointers.setdefault(memory, pointer), (self.index(expr.index[0], 1 + pointer.in_scratch),))
+                return Load(
+                    self.pointers.setdefault(memory, pointer), (self.index(expr.index[0], 1 + pointer.in_scratch),)
+                )
             case Position():
                 return Position(self.index(expr.index, strides=True), expr.dtype)
             case Guard():
@@ -102,17 +116,24 @@ class _Lifter:
         schedule = local.schedule
         varying = local.extents.get(axis)
         unroll, width = schedule.unroll.get(axis, 1), schedule.width(axis)
-        interior = edges = True
+        interior, edges, last = True, True, 0
+        peeled = any(axis in each.axes for each in schedule.peeled)
         if schedule.panels or (schedule.transposed and any(each.schedule.panels for each in self.tiled.body)):
             # A product's code is large, so it pays to leave out what never runs.
             cut = next((cut.tile for cut in self.tiled.cuts if varying and varying.atom is cut.count), None)
             lengths = [cut.extent, cut.chunk, cut.size] if cut else [axis.extent, *([1] if varying else [])]
             interior = axis.extent >= width
-            edges = any(length % width for length in lengths) or any(axis in each.axes for each in schedule.peeled)
-            if not varying and not edges and axis.extent == width:
-                return Level(self.axis(axis), fixed(width), unroll, True, False, None)
+            edges = any(length % width for length in lengths) or peeled
+            regular = not varying or (
+                cut is not None and all(size % width == 0 or size == cut.extent for size in lengths)
+            )
+            if schedule.panels and axis is schedule.vector and regular and not peeled:
+                last = -(-(lengths[0] % width) // schedule.lanes)
+        whole = axis.extent == width and (not edges or axis is not schedule.vector) and not block
+        if whole and not varying and not peeled:
+            return Level(self.axis(axis), fixed(width), unroll, True, False, 0, None)
         extent = self.index(varying, strides=True) if varying else self.size(axis.extent)
-        return Level(self.axis(axis), extent, unroll, interior, edges, self.size(block) if block else None)
+        return Level(self.axis(axis), extent, unroll, interior, edges, last, self.size(block) if block else None)
 
     def reduction_levels(self, local: Local) -> tuple[Level, ...]:
         schedule, reduction = local.schedule, local.stage.reduction
@@ -123,7 +144,7 @@ class _Lifter:
         window = terms <= UNROLLED_TERMS and (len(schedule.over) > 1 or terms <= SHUFFLED_STRIDE)
         short = terms * len(local.stage.parts) <= 16 * UNROLLED_TERMS
         if fixed_size and window and short and not schedule.panels and not reduction.conditions:
-            return tuple(Level(self.axis(a), fixed(a.extent), a.extent, True, False, None) for a in schedule.over)
+            return tuple(Level(self.axis(a), fixed(a.extent), a.extent, True, False, 0, None) for a in schedule.over)
         blocks: dict[Axis, int] = {}
         if reduction.op == "sum" and reduction.dtype.is_floating_point and not schedule.panels:
             inner = 1
@@ -142,7 +163,11 @@ class _Lifter:
             return []
         inner = loads([stage.reduction])
         places = [*(load for load in stage.loads if load not in inner), *(each.place for each in stage.stores)]
-        large = [place for place in places if place.source not in self.tiled.scratch and nbytes(place.source) > self.target.level2]
+        large = [
+            place
+            for place in places
+            if place.source not in self.tiled.scratch and nbytes(place.source) > self.target.level2
+        ]
         return [place for place in dict.fromkeys(large) if place.index[0].stride(vector) == 1 and not place.children]
 
     def nest(self, local: Local) -> Nest:
@@ -157,13 +182,16 @@ class _Lifter:
             self.conditions(schedule.peeled),
             schedule.transposed,
             bool(schedule.panels),
+            _in_order(local),
             local.panel,
             self.size(local.period) if local.period else None,
             tuple(place for place in map(self.expr, self.streamed(local)) if isinstance(place, Load)),
         )
 
     def span(self, cut: Cut) -> Span:
-        number, origin, count, before, after = map(self.axis, (cut.number, cut.origin, cut.count, cut.before, cut.after))
+        number, origin, count, before, after = map(
+            self.axis, (cut.number, cut.origin, cut.count, cut.before, cut.after)
+        )
         self.tile_axes = self.axes
         extent, chunk, tasks = map(self.size, (cut.tile.extent, cut.tile.chunk, cut.tile.tasks))
         step = self.size(cut.tile.size) if cut.stepped else None

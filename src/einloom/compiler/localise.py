@@ -105,7 +105,9 @@ class _Localiser:
     def add(self, whole: Stage) -> None:
         schedule = self.group.schedules[whole]
         cuts = {cut.tile.axes[whole]: cut for cut in self.tiled.cuts}
-        local = {axis: Axis(axis.id, cuts[axis].tile.size) if axis in cuts else axis for axis in whole.axes + whole.over}
+        local = {
+            axis: Axis(axis.id, cuts[axis].tile.size) if axis in cuts else axis for axis in whole.axes + whole.over
+        }
         extents = {local[axis]: cut.count.index for axis, cut in cuts.items() if cut.tile.size > 1}
         to = _Shifter({axis: cut.origin.index + local[axis].index for axis, cut in cuts.items()}, self.flat)
         made = whole.rewritten(to)
@@ -118,7 +120,9 @@ class _Localiser:
 
         if schedule.panels and made.reduction:
             assert schedule.vector is not None
-            panels = [Access(load, load.index[0], True) for a in schedule.panels if isinstance(load := to(a.load), Load)]
+            panels = [
+                Access(load, load.index[0], True) for a in schedule.panels if isinstance(load := to(a.load), Load)
+            ]
             moved = replace(
                 schedule,
                 loops=renamed(schedule.loops),
@@ -157,7 +161,7 @@ class _Localiser:
 
         axes = sorted([*outer, *terms, vector], key=access.step, reverse=True)
         if access.step(vector) > 1 and access.step(axes[-1]) == 1 and axes[-1].extent >= 4:
-            copying = transposed(axes, axes[-1], vector, schedule.lanes)
+            copying = transposed(axes, axes[-1], vector, schedule.lanes, along_source=True)
         else:
             loops = (*(axis for axis in axes if axis is not vector), vector)
             copying = Schedule(0, loops, (), vector, schedule.lanes, {vector: schedule.unroll[vector]})
@@ -210,9 +214,7 @@ class _Shifter(Rewriter):
         return tuple(axis for axis in super().loops(axes) if axis.id < _TILE_IDS)
 
 
-def localise(
-    group: Group, strides: Mapping[Node, tuple[int, ...]], outside: Container[Node], target: Target
-) -> Tiled:
+def localise(group: Group, strides: Mapping[Node, tuple[int, ...]], outside: Container[Node], target: Target) -> Tiled:
     """`outside` holds the buffers that anything beyond the group reads."""
     if len(group.stages) == 1:  # with no neighbour to agree with, axes can join before they are tiled
         only = join_axes(group.stages[0].rewritten(Rewriter(on_load=lambda load: flat_load(load, strides))), {})

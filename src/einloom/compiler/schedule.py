@@ -194,14 +194,20 @@ class _Scheduler:
 
         work = self.term_cost + self.output_cost + 2 * len(every)
         vectors = 4 if work <= 24 else 2 if work <= 48 else 1
-        if stage.over and not across and length < 8 * lanes and length % lanes == 0:
-            # Each pass runs the whole reduction, so leave no single vectors over.
-            vectors = max(count for count in range(1, vectors + 1) if length // lanes % count == 0)
+        if stage.over and not across and length < 8 * lanes:
+            # Each pass runs the whole reduction, so take as few passes as possible.
+            vectors = min(range(1, vectors + 1), key=lambda count: sum(divmod(length // lanes, count)))
         unroll = {vector: vectors}
         shared = [axis for axis in loops if any(a.repeated and vector in a and axis not in a for a in self.loads)]
         if shared and work <= 24 and self.terms > UNROLLED_TERMS and not self.masked(shared[-1], ()):
             # Rows that share a load, as in a matrix-vector product.
             unroll = {vector: min(vectors, self.target.registers // 16), shared[-1]: min(4, shared[-1].extent)}
+        elif not stage.over:
+            # Short axes that most of the arithmetic does not depend on, such as the words of a random block.
+            for axis in reversed(loops):
+                common = [part for part in stage.parts if axis not in part.axes and vector in part.axes]
+                if math.prod(unroll.values()) * axis.extent <= 8 and ex.cost(common) > max(self.output_cost / 2, 40):
+                    unroll[axis] = axis.extent
         (over if across else loops).append(vector)
         return Schedule(cycles, tuple(loops), tuple(over), vector, lanes, unroll, peeled)
 
@@ -212,7 +218,13 @@ class _Scheduler:
         rows = [axis for axis in self.stage.axes if load.step(axis) == 1 and store.step(axis) > 1]
         columns = [axis for axis in self.stage.axes if store.step(axis) == 1 and 1 < load.step(axis) < math.inf]
         if rows and columns and store.step(rows[0]) < math.inf and min(rows[0].extent, columns[0].extent) >= 4:
-            yield transposed(self.by_stride(self.stage.axes, store), rows[0], columns[0], self.lanes)
+            yield transposed(
+                self.by_stride(self.stage.axes, store),
+                rows[0],
+                columns[0],
+                self.lanes,
+                load.load.source.size > store.load.source.size,
+            )
 
     def register_tiles(self) -> Iterator[Schedule]:
         streams = [access for access in self.loads if access.repeated]
@@ -229,6 +241,10 @@ class _Scheduler:
         assert self.stage.reduction is not None
         lanes, fields = self.lanes, len(self.stage.reduction.term)
         (columns, peeled_columns), (rows, peeled_rows) = self.interior(vector), self.interior(row)
+        guide = max(broadcast, key=lambda access: access.span)
+        over = sorted(self.stage.over, key=lambda axis: guide.step(axis) or math.inf, reverse=True)
+        if over[-1].extent < 8:
+            over.append(over.pop(over.index(max(reversed(over), key=lambda axis: axis.extent))))
         peeled = tuple(dict.fromkeys(peeled_columns + peeled_rows))
         work = self.term_cost + 2 * (self.masked(vector, peeled) + self.masked(row, peeled))
         private = streams - len(broadcast) - len(panels)
@@ -236,8 +252,11 @@ class _Scheduler:
         panel_loads = len(panels) + sum(2 * _vector_cost(access, vector, lanes) for access in gathers)
         panel_loads += 3 * len(peeled_columns)  # windows along the vector axis load unaligned
 
+        # A broadcast that is near neither the next row's nor the next term's has a cache line to itself.
+        scattered = sum(min(access.step(row), access.step(over[-1])) > 4 for access in broadcast)
+
         def step(height: int, width: int) -> float:
-            loads = len(broadcast) * height + panel_loads * width + private * height * width
+            loads = (len(broadcast) + 2 * scattered) * height + panel_loads * width + private * height * width
             tile = max(work * height * width / 2, loads / 2, 4) + loads / 8 + 0.5
             return tile + (height * width * (2 + self.output_cost / 2) + 20) / self.terms
 
@@ -245,7 +264,8 @@ class _Scheduler:
             height, width = shape
             tall, wide = rows // height, columns // (width * lanes)
             short, narrow = row.extent - tall * height, -(-(vector.extent - wide * width * lanes) // lanes)
-            by_height = [wide * step(each, width) + narrow * 1.2 * step(each, 1) for each in (height, 1)]
+            passes, last = (narrow, 1) if peeled_columns else (narrow > 0, narrow)
+            by_height = [wide * step(each, width) + passes * 1.1 * step(each, last) for each in (height, 1)]
             return tall * by_height[0] + short * by_height[1]
 
         # Each row needs an address register, unless the rows are adjacent.
@@ -262,22 +282,21 @@ class _Scheduler:
         cycles += sum(access.span * (TRANSPOSE_COST if access.step(vector) > 1 else 0.05) for access in panels)
         cycles += sum(self.outputs * TRANSPOSE_COST for a in self.fixed if not a.repeated and a.step(vector) > 1)
 
-        guide = max(broadcast, key=lambda access: access.span)
         others = self.by_stride(tuple(axis for axis in self.stage.axes if axis is not vector), guide)
         loops = sorted(others, key=lambda axis: not any(axis in access for access in panels))
-        over = sorted(self.stage.over, key=lambda axis: guide.step(axis) or math.inf, reverse=True)
-        if over[-1].extent < 8:
-            over.append(over.pop(over.index(max(reversed(over), key=lambda axis: axis.extent))))
         unroll = {vector: width, row: height}
         return Schedule(
             cycles, (*loops, vector), tuple(over), vector, lanes, unroll, peeled, tuple(panels), tuple(broadcast)
         )
 
 
-def transposed(axes: list[Axis], row: Axis, vector: Axis, lanes: int) -> Schedule:
-    """The copy of an array that is contiguous along `row` to one that is contiguous along `vector`."""
+def transposed(axes: list[Axis], row: Axis, vector: Axis, lanes: int, along_source: bool) -> Schedule:
+    """The copy of an array that is contiguous along `row` to one that is contiguous along `vector`.
+
+    Only one side can be streamed in long runs, and that should be the one that is farther from the cache.
+    """
     lanes = min(lanes, 16, 1 << (max(row.extent, vector.extent) - 1).bit_length())
-    loops = (*(axis for axis in axes if axis not in (row, vector)), vector, row)
+    loops = (*(axis for axis in axes if axis not in (row, vector)), *((vector, row) if along_source else (row, vector)))
     blocks = volume(loops[:-2]) * -(-row.extent // lanes) * -(-vector.extent // lanes)
     return Schedule(blocks * lanes * 3.0, loops, (), vector, lanes, {vector: 1, row: lanes}, transposed=True)
 

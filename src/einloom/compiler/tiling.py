@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from einloom.compiler.schedule import Schedule
 from einloom.compiler.stage import Stage, nbytes
@@ -73,7 +74,9 @@ class Tile:
 
 def _tile(group: Group, axes: Shared, target: Target) -> Tile:
     extent = next(iter(axes.values())).extent
-    tiles, vectors, rows, least = [], [], [], 1
+    tiles: list[int] = []
+    vectors: list[int] = []
+    rows, least = [], 1
     for stage, axis in axes.items():
         schedule = group.schedules[stage]
         if axis is schedule.vector:
@@ -86,11 +89,26 @@ def _tile(group: Group, axes: Shared, target: Target) -> Tile:
         elif axis in schedule.unroll:
             rows.append(schedule.width(axis))
             panel_bytes = sum(access.span * access.load.dtype.itemsize for access in schedule.panels)
+            if schedule.transposed and any(
+                a.step(axis) == 1 and a.load.source not in group.passed for a in schedule.accesses
+            ):
+                least = max(least, 64)
             if panel_bytes > target.level1 and len(group.stages) > 1:
                 least = max(least, 24)
     multiple = max(tiles or vectors or [math.lcm(*rows)])
     reduces = any(axis in stage.over for stage, axis in axes.items())
     return Tile(axes, extent, extent, extent, reduces, multiple, min(extent, max(least, multiple)))
+
+
+class Resident(NamedTuple):
+    """Memory that should stay in cache: its bytes in all, and the tiles that divide it."""
+
+    nbytes: int
+    tiles: Sequence[Tile]
+
+
+def footprint(resident: Sequence[Resident], size_of: Callable[[Tile], int] = lambda tile: tile.size) -> float:
+    return sum(each.nbytes * math.prod(size_of(tile) / tile.extent for tile in each.tiles) for each in resident)
 
 
 class Tiler:
@@ -108,22 +126,18 @@ class Tiler:
         self.reducing = max(reducing, key=lambda tile: min(tile.extent // tile.least, enough), default=None)
         self.tiles = self.parallel + ([self.reducing] if self.reducing else [])
 
-        self.resident: list[tuple[int, list[Tile]]] = []
-        for stage, each in group.schedules.items():
-            self.resident += [(nbytes(node), self.tiles) for node in stage.writes if node in group.passed]
-            for access in each.panels:
-                if access.load.source not in group.passed:
-                    tiles = [tile for tile in self.tiles if tile.axes[stage] in access]
-                    self.resident.append((access.span * access.load.dtype.itemsize, tiles))
+        self.passed = [Resident(nbytes(node), self.tiles) for node in group.passed]
+        self.resident = self.passed + [
+            Resident(access.span * access.load.dtype.itemsize, [t for t in self.tiles if t.axes[stage] in access])
+            for stage, each in group.schedules.items()
+            for access in each.panels
+            if access.load.source not in group.passed
+        ]
         wanted = max(min(group.cycles / TASK_CYCLES, 32), group.cycles / LONG_TASK_CYCLES, 1)
         self.wanted = 1 << int(math.log2(wanted))
 
     def in_panels(self, tile: Tile) -> bool:
         return any(tile.axes[self.lead] in access for access in self.schedule.panels)
-
-    def footprint(self, size_of: Callable[[Tile], int] = lambda tile: tile.size) -> float:
-        """The bytes that one tile of work should keep in cache."""
-        return sum(size * math.prod(size_of(tile) / tile.extent for tile in tiles) for size, tiles in self.resident)
 
     @property
     def tasks(self) -> int:
@@ -166,11 +180,10 @@ class Tiler:
         if blocked and terms > 2 * BLOCK_TERMS:
             tile.resize(tile.cut(tile.tasks * -(-terms // BLOCK_TERMS)))
 
-    def fit(self, budget: int) -> None:
-        for tile in self.tiles:
-            whole = self.footprint()
-            varying = [(size, tiles) for size, tiles in self.resident if tile in tiles]
-            share = sum(size * math.prod(each.size / each.extent for each in tiles) for size, tiles in varying)
+    def fit(self, budget: int, resident: Sequence[Resident], tiles: Sequence[Tile]) -> None:
+        """Shrinks `tiles`, outermost first, until `resident` fits."""
+        for tile in tiles:
+            whole, share = footprint(resident), footprint([each for each in resident if tile in each.tiles])
             if whole > budget and share:
                 room = max(budget - (whole - share), share * tile.least / tile.size)
                 largest = max(int(tile.size * room / share) // tile.multiple * tile.multiple, tile.least)
@@ -190,7 +203,11 @@ class Tiler:
         """The axes to tile, outermost first. One that reduces comes last."""
         if self.reducing:
             self.split_reduction(self.reducing)
-        self.fit(self.target.level2 // 2 if self.group.has_panels else self.target.level1)
+        self.fit(self.target.level2 // 2, self.resident, self.tiles)
+        # What passes between stages should fit closer still, but not at the cost of a product's long inner loop.
+        products = [stage for stage, schedule in self.group.schedules.items() if schedule.panels]
+        free = [tile for tile in self.tiles if not any(tile.axes[stage] in stage.over for stage in products)]
+        self.fit(self.target.level1, self.passed, free)
         self.spread()
         # The first axis stays a tile even when it is whole, so that one kernel serves small and large inputs.
         return [tile for tile in self.tiles if tile.size < tile.extent or tile in self.parallel[:1]]

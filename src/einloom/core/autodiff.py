@@ -114,7 +114,7 @@ def _seed(value: Any, like: Node, what: str) -> Node:
     seed = as_node(value, like.dtype)
     if seed.shape != like.shape:
         raise ValueError(f"a {what} has shape {seed.shape}, but its value has shape {like.shape}")
-    return graph.pointwise(lambda x: x.cast(like.dtype.compute), seed, dtype=like.dtype)
+    return graph.convert(seed, like.dtype)
 
 
 def _split_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
@@ -124,10 +124,16 @@ def _split_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
 
 
 def _differentiate(
-    function: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+    function: Callable[..., Any],
+    argnums: int | Sequence[int],
+    has_aux: bool,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> tuple[Any, Any, Any]:
     places = [argnums] if isinstance(argnums, int) else list(argnums)
-    if not all(-len(args) <= place < len(args) for place in places) or len({place % len(args) for place in places}) < len(places):
+    if not all(-len(args) <= place < len(args) for place in places) or len(
+        {place % len(args) for place in places}
+    ) < len(places):
         raise ValueError(f"argnums={argnums} must name distinct arguments among the {len(args)} positional ones")
     variables = _Variables(tuple(args[place] for place in places))
 
@@ -138,7 +144,11 @@ def _differentiate(
         return function(*given, **kwargs)
 
     value, aux = _split_aux(variables.call(with_the_others), has_aux)
-    if not isinstance(value, Tensor | float) or (output := as_node(value)).size != 1 or not output.dtype.is_floating_point:
+    if (
+        not isinstance(value, Tensor | float)
+        or (output := as_node(value)).size != 1
+        or not output.dtype.is_floating_point
+    ):
         found = f"{value.dtype.name} of shape {value.shape}" if isinstance(value, Tensor) else type(value).__name__
         raise TypeError(f"grad needs a function that returns one floating-point number, not {found}; see einloom.vjp")
     found_nodes = pull_back([(output, graph.full(output.shape, 1, output.dtype))], list(variables.nodes.values()))
@@ -146,7 +156,9 @@ def _differentiate(
     return value, aux, gradients[0] if isinstance(argnums, int) else gradients
 
 
-def value_and_grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
+def value_and_grad(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
     """A function that returns `(value, grads)`, or `((value, aux), grads)` with `has_aux`.
 
     The gradient has the structure of its argument. That of a module is a dict keyed like `named_parameters()`.

@@ -43,11 +43,18 @@ def _checks_since(trace: Trace, count: int) -> dict[Node, Complaint]:
     return {failure: trace.checks.pop(failure) for failure in list(trace.checks)[count:]}
 
 
-def _scan(trace: Trace, step: Callable[..., Any], init: Any, xs: Any, reverse: bool, length: int | None) -> tuple[Any, Any]:
+def _scan(
+    trace: Trace, step: Callable[..., Any], init: Any, xs: Any, reverse: bool, length: int | None
+) -> tuple[Any, Any]:
     arrays, starts = _nodes(xs), _nodes(init)
     if not all(array.shape for array in arrays):
         raise ValueError("scan runs along axis 0 of `xs`, so none of it may be 0-d")
-    loop = Loop(_one_size("axis 0 of `xs`, with `length`,", [a.shape[0] for a in arrays] + [length or 0] * (length is not None)), reverse)
+    loop = Loop(
+        _one_size(
+            "axis 0 of `xs`, with `length`,", [a.shape[0] for a in arrays] + [length or 0] * (length is not None)
+        ),
+        reverse,
+    )
     if loop.length < 0:
         raise ValueError(f"the length of a scan cannot be {loop.length}")
     states, checks = [loop.state(start) for start in starts], len(trace.checks)
@@ -89,7 +96,11 @@ def _scan(trace: Trace, step: Callable[..., Any], init: Any, xs: Any, reverse: b
 
 
 def scan(
-    step: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, reverse: bool = False, length: int | None = None
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    reverse: bool = False,
+    length: int | None = None,
 ) -> tuple[Any, Any]:
     """Calls `step(carry, x) -> (carry, y)` along axis 0 of `xs`, and returns the last carry and the stacked `ys`.
 
@@ -104,7 +115,14 @@ def scan(
         return _scan(trace, step, init, xs, reverse, length)
 
 
-def _vmap(trace: Trace, function: Callable[..., Any], in_dims: Any, out_dims: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _vmap(
+    trace: Trace,
+    function: Callable[..., Any],
+    in_dims: Any,
+    out_dims: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
     leaves = tree.leaves(args)
     mapped: dict[int, tuple[Node, int]] = {}
     for place, (leaf, dim) in enumerate(zip(leaves, tree.matching(args, in_dims, "`in_dims`", spread=True))):
@@ -113,9 +131,12 @@ def _vmap(trace: Trace, function: Callable[..., Any], in_dims: Any, out_dims: An
                 raise ValueError("vmap cannot map over a number or a 0-d tensor; give it None in `in_dims`")
             mapped[place] = whole, axis_number(dim, len(whole.shape))
     size = _one_size("the mapped dimension", [whole.shape[dim] for whole, dim in mapped.values()])
-    holes = {p: trace.placeholder(whole.shape[:dim] + whole.shape[dim + 1 :], whole.dtype) for p, (whole, dim) in mapped.items()}
+    holes = {
+        p: trace.placeholder(whole.shape[:dim] + whole.shape[dim + 1 :], whole.dtype)
+        for p, (whole, dim) in mapped.items()
+    }
     member, (axis,), checks = trace.placeholder((), uint64), make_axes([size]), len(trace.checks)
-    batched = {holes[place]: moved_axis(whole, dim, 0) for place, (whole, dim) in mapped.items()}
+    batched: dict[Node, Node] = {holes[place]: moved_axis(whole, dim, 0) for place, (whole, dim) in mapped.items()}
     batched[member] = graph.formula([axis], ex.position(axis.index, uint64))
     with trace.scope((member, size)) as touched:
         given = {place: wrap(each) for place, each in holes.items()}
@@ -127,14 +148,28 @@ def _vmap(trace: Trace, function: Callable[..., Any], in_dims: Any, out_dims: An
     for cell, marker in touched.items():
         if cell.node in varying:
             cell.node = marker.value
-            raise TraceError("under vmap, a value that differs across the batch cannot be written to an unmapped tensor")
+            raise TraceError(
+                "under vmap, a value that differs across the batch cannot be written to an unmapped tensor"
+            )
         cell.node = marker.value if cell.node is marker else cell.node
     for failure, complaint in _checks_since(trace, checks).items():
-        trace.check(graph.formula((), ex.reduce("max", [axis], [batch([failure], batched, size)[0][[axis.index]]])), complaint)
+        trace.check(
+            graph.formula((), ex.reduce("max", [axis], [batch([failure], batched, size)[0][[axis.index]]])), complaint
+        )
     for place, value in zip(written, batch(list(written.values()), batched, size)):
         trace.write(from_dlpack(leaves[place]), moved_axis(value, 0, mapped[place][1]))
-    dims = [dim for leaf, dim in zip(tree.leaves(result), tree.matching(result, out_dims, "`out_dims`", True)) if leaf is not None]
-    return _refilled(result, [moved_axis(each, 0, axis_number(dim, len(each.shape))) for each, dim in zip(batch(outputs, batched, size), dims)])
+    dims = [
+        dim
+        for leaf, dim in zip(tree.leaves(result), tree.matching(result, out_dims, "`out_dims`", True))
+        if leaf is not None
+    ]
+    return _refilled(
+        result,
+        [
+            moved_axis(each, 0, axis_number(dim, len(each.shape)))
+            for each, dim in zip(batch(outputs, batched, size), dims)
+        ],
+    )
 
 
 def vmap(function: Callable[..., Any], in_dims: Any = 0, out_dims: Any = 0) -> Callable[..., Any]:

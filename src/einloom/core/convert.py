@@ -74,7 +74,9 @@ def from_data(data: Any, dtype: DType | None = None) -> Tensor:
     """A copy of nested sequences of numbers. Python floats are float32 unless `dtype` says otherwise."""
     array = np.array(data, dtype.numpy if dtype and dtype.is_integer else None)
     if array.dtype.kind in "OUS":
-        raise TypeError(f"cannot make a tensor from {type(data).__name__} data that is not all numbers of 64 bits or fewer")
+        raise TypeError(
+            f"cannot make a tensor from {type(data).__name__} data that is not all numbers of 64 bits or fewer"
+        )
     first = data
     while isinstance(first, list | tuple) and first:
         first = first[0]

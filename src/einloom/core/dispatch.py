@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -78,12 +78,12 @@ class Dispatcher:
             return self.describe(operand(value), leaves)
         if callable(value) and not self.guarded and not isinstance(value, type):
             raise Untraceable
-        return (kind, value) if kind.__hash__ else _Identity(value)
+        return (kind, value) if isinstance(value, Hashable) else _Identity(value)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves: list[Any] = []
         describe = self.describe
-        parts = []
+        parts: list[Any] = []
         for arg in args:
             if type(arg) is Tensor and arg._array is not None:
                 leaves.append(arg)

@@ -74,7 +74,9 @@ class EagerTrace(Trace):
         targets = [inputs[used.index(node)] for node in updates]
         first, last = len(results), len(results) + len(updates)
         arguments = tuple([sources[node][0] for node in used])
-        run = _compiled(tuple(inputs), arguments, tuple(roots[:first]), tuple(zip(targets, roots[first:last])), tuple(roots[last:]))
+        run = _compiled(
+            tuple(inputs), arguments, tuple(roots[:first]), tuple(zip(targets, roots[first:last])), tuple(roots[last:])
+        )
         arrays = [allocator(node.shape, node.dtype.numpy)() for node in results]
         if failure := run(*(sources[node][1] for node in used), *arrays):
             raise self.checks[checks[failure[0]]](failure[1])

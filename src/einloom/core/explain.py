@@ -21,7 +21,9 @@ from einloom.ir.index import Atom, Index
 
 
 def _size(count: int) -> str:
-    return f"{count} B" if count < 10_000 else f"{count / 1e3:.0f} kB" if count < 10_000_000 else f"{count / 1e6:.0f} MB"
+    return (
+        f"{count} B" if count < 10_000 else f"{count / 1e3:.0f} kB" if count < 10_000_000 else f"{count / 1e6:.0f} MB"
+    )
 
 
 class KernelReport:
@@ -55,7 +57,11 @@ class KernelReport:
 
     def _loops(self, nest: Nest, levels: tuple[Level, ...]) -> str:
         def loop(level: Level) -> str:
-            step = f"{level.unroll}x{nest.lanes} lanes" if level.axis is nest.vector else f"{level.unroll}" * (level.unroll > 1)
+            step = (
+                f"{level.unroll}x{nest.lanes} lanes"
+                if level.axis is nest.vector
+                else f"{level.unroll}" * (level.unroll > 1)
+            )
             return f"{self._number(level.extent)}{f' by {step}' * bool(step)}"
 
         return "[" + ", ".join(map(loop, levels)) + "]"
@@ -64,7 +70,15 @@ class KernelReport:
         parts = ex.walk(each.value for each in nest.stores)
         operations = " ".join(dict.fromkeys(part.op for part in parts if isinstance(part, Apply)))
         reductions = [f"{part.op} over {self._loops(nest, nest.over)}" for part in parts if isinstance(part, Reduce)]
-        kind = "transpose" if nest.transposed else "register tile" if nest.tiled else "pack" if nest.panel or nest.period else "loops"
+        kind = (
+            "transpose"
+            if nest.transposed
+            else "register tile"
+            if nest.tiled
+            else "pack"
+            if nest.panel or nest.period
+            else "loops"
+        )
         places = ", ".join("scratch" if getattr(each.target, "in_scratch", False) else "memory" for each in nest.stores)
         return f"{' '.join([kind, self._loops(nest, nest.loops), *reductions[:1]])}: {operations or 'load'} -> {places}"
 
@@ -79,7 +93,7 @@ class KernelReport:
 
 
 class Explanation:
-    """A plan. It prints as kernels, loops and memory; `memory` is the bytes of intermediates and one thread's scratch."""
+    """A plan. It prints as kernels, loops and memory. `memory` counts intermediates and one thread's scratch."""
 
     def __init__(self, plan: Plan, labels: list[str]) -> None:
         self.plan, self.labels = plan, labels

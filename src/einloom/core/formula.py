@@ -64,7 +64,9 @@ def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
         for dim, size in enumerate(shape, len(result) - len(shape)):
             if size != 1 and result[dim] not in (1, size):
                 listed = " and ".join(str(tuple(each)) for each in shapes)
-                raise ValueError(f"shapes {listed} do not broadcast: dimension {dim - len(result)} is {result[dim]} and {size}")
+                raise ValueError(
+                    f"shapes {listed} do not broadcast: dimension {dim - len(result)} is {result[dim]} and {size}"
+                )
             result[dim] = size if size != 1 else result[dim]
     return tuple(result)
 
@@ -73,7 +75,11 @@ def element(value: Any, index: Sequence[Index], dtype: DType | None = None) -> E
     """The element of a tensor or a number at `index`, broadcast, and converted as if to a tensor of `dtype`."""
     if is_number(value):
         dtype = dtype or result_type(value)
-        if not isinstance(value, float) and not dtype.is_floating_point and not -(1 << 63) <= value < 1 << 63 + (dtype is uint64):
+        if (
+            not isinstance(value, float)
+            and not dtype.is_floating_point
+            and not -(1 << 63) <= value < 1 << 63 + (dtype is uint64)
+        ):
             raise OverflowError(f"{value} does not fit in {dtype.name}")
         return current().number(value, dtype.compute)
     source = node(value)
@@ -185,5 +191,5 @@ def store_result(out: Any, result: Any) -> Any:
             raise ValueError(f"the result has shape {value.shape}, but is to be written to shape {target.shape}")
         if value.dtype.category > target.dtype.category:
             raise TypeError(f"a result of dtype {value.dtype.name} cannot be written to dtype {target.dtype.name}")
-        current().write(target, graph.pointwise(lambda x: x.cast(target.dtype.compute), node(value), dtype=target.dtype))  # noqa: B023
+        current().write(target, graph.convert(node(value), target.dtype))
     return tree.refill(result, tree.leaves(out))

@@ -51,7 +51,11 @@ def _is_users(namespace: Mapping[str, Any]) -> bool:
     package = str(namespace.get("__name__")).partition(".")[0]
     if package == "einloom" or (package in sys.stdlib_module_names and _is_installed(namespace)):
         return False
-    owners = (value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", "") for value in list(namespace.values()) if isinstance(value, types.ModuleType | types.FunctionType | type))
+    owners = (
+        value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", "")
+        for value in list(namespace.values())
+        if isinstance(value, types.ModuleType | types.FunctionType | type)
+    )
     return not _is_installed(namespace) or any(str(owner).startswith("einloom") for owner in owners)
 
 
@@ -110,15 +114,20 @@ class Watch:
     def item(self, holder: Any, key: Any, label: str, run_time: bool = False) -> None:
         if (id(holder), key) in self.slots:
             return
-        template, read = "{0}[{1}]", lambda: holder[key]
-        if isinstance(holder, dict) and type(holder) is not dict:
-            template, read = "dict.__getitem__({0}, {1})", lambda: dict.__getitem__(holder, key)
-        self.add(_Slot(label, template, holder, key, read(), read, run_time))
+        subclass = isinstance(holder, dict) and type(holder) is not dict
+        read = functools.partial(dict.__getitem__ if subclass else operator.getitem, holder, key)
+        self.add(
+            _Slot(label, "dict.__getitem__({0}, {1})" if subclass else "{0}[{1}]", holder, key, read(), read, run_time)
+        )
 
     def attribute(self, holder: Any, name: str, label: str) -> None:
         if (id(holder), name) not in self.slots:
             with suppress(AttributeError, ValueError):  # an empty slot or cell
-                self.add(_Slot(label, "getattr({0}, {1})", holder, name, getattr(holder, name), lambda: getattr(holder, name)))
+                self.add(
+                    _Slot(
+                        label, "getattr({0}, {1})", holder, name, getattr(holder, name), lambda: getattr(holder, name)
+                    )
+                )
 
     def add(self, slot: _Slot) -> None:
         self.slots[id(slot.holder), slot.key] = slot
@@ -143,7 +152,9 @@ class Watch:
         elif isinstance(value, types.ModuleType):
             self.objects += [value] * _is_users(vars(value))
         elif isinstance(value, type):
-            self.objects += [kind for kind in value.__mro__ if _is_users(getattr(sys.modules.get(kind.__module__), "__dict__", {}))]
+            self.objects += [
+                kind for kind in value.__mro__ if _is_users(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
+            ]
         else:
             self.contents(value)
 
@@ -186,13 +197,17 @@ class Watch:
         namespace = getattr(holder, "__dict__", {})
         if isinstance(holder, type):  # each `__dict__` of a class is a new proxy
             namespace = self.seen.setdefault(-id(holder), namespace)
-        elif not isinstance(holder, types.ModuleType) and id(namespace) not in self.seen and namespace is getattr(holder, "__dict__", None):
+        elif (
+            hasattr(holder, "__dict__") and not isinstance(holder, types.ModuleType) and id(namespace) not in self.seen
+        ):
             self.seen[id(namespace)] = namespace
             self.sized.append((namespace, len(namespace)))  # a new attribute may hide one of the class
         for name in sorted(self.attributes):
             if name in namespace:
                 self.item(namespace, name, f"the attribute {name!r} of {owner}")
-            elif isinstance(getattr(type(holder), name, None), types.MemberDescriptorType) and not name.startswith("__"):
+            elif isinstance(getattr(type(holder), name, None), types.MemberDescriptorType) and not name.startswith(
+                "__"
+            ):
                 self.attribute(holder, name, f"the attribute {name!r} of {owner}")
 
     def changed(self) -> str | None:

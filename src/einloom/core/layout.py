@@ -79,7 +79,9 @@ class Layout(Interned):
         return np.ndarray(self.shape, self.dtype.numpy, memory, start, self.byte_strides)
 
 
-def make_layout(dtype: DType, shape: Sequence[int], strides: Sequence[int] | None = None, writable: bool = True) -> Layout:
+def make_layout(
+    dtype: DType, shape: Sequence[int], strides: Sequence[int] | None = None, writable: bool = True
+) -> Layout:
     """Strides that no index ever multiplies are made row-major, so that equal layouts are one object."""
     dense = row_major(shape)
     if strides is not None and all(shape):

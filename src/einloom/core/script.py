@@ -86,13 +86,22 @@ class Number:
         return getattr(self.read(), name)
 
 
-for _name, _symbol in {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}.items():
+for _name, _symbol in {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "truediv": "/",
+    "floordiv": "//",
+    "mod": "%",
+    "pow": "**",
+}.items():
     _function = getattr(operator, _name)
     setattr(Number, f"__{_name}__", _derived(f"{{0}} {_symbol} {{1}}", _function))
     setattr(Number, f"__r{_name}__", _derived(f"{{1}} {_symbol} {{0}}", lambda a, b, f=_function: f(b, a)))
 for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items():
     setattr(Number, f"__{_name}__", _derived(f"{{0}} {_symbol} {{1}}", getattr(operator, _name)))
-for _name, _function in {"neg": operator.neg, "pos": operator.pos, "abs": abs, "bool": bool}.items():
-    setattr(Number, f"__{_name}__", _derived({"neg": "-{0}", "pos": "+{0}"}.get(_name, _name + "({0})"), _function))
+for _name, _template in {"neg": "-{0}", "pos": "+{0}", "abs": "abs({0})"}.items():
+    setattr(Number, f"__{_name}__", _derived(_template, getattr(operator, _name)))
+Number.__bool__ = _derived("bool({0})", bool)  # type: ignore[attr-defined]
 for _function in (float, int, round, hash, format, repr, operator.index, math.floor, math.ceil, math.trunc):
     setattr(Number, f"__{_function.__name__}__", _read(_function))

@@ -164,7 +164,9 @@ class _NoLayout:
 OPEN: Any = _NoLayout()
 
 
-def make(layout: Layout, array: Array | None, storage: Any, offset: Index | int = 0, kind: type[Tensor] = Tensor) -> Tensor:
+def make(
+    layout: Layout, array: Array | None, storage: Any, offset: Index | int = 0, kind: type[Tensor] = Tensor
+) -> Tensor:
     made = object.__new__(kind)
     made._layout, made._array, made._storage, made._offset = layout, array, storage, offset
     return made
@@ -172,7 +174,12 @@ def make(layout: Layout, array: Array | None, storage: Any, offset: Index | int 
 
 def become(tensor: Tensor, other: Tensor) -> None:
     """Gives `tensor` the memory of `other`, and keeps its identity."""
-    tensor._layout, tensor._array, tensor._storage, tensor._offset = other._layout, other._array, other._storage, other._offset
+    tensor._layout, tensor._array, tensor._storage, tensor._offset = (
+        other._layout,
+        other._array,
+        other._storage,
+        other._offset,
+    )
 
 
 def from_array(array: Array) -> Tensor:

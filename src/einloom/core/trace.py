@@ -166,7 +166,9 @@ class Trace:
     def enter(self, tensor: Tensor, source: str, is_argument: bool) -> Tensor:
         layout = concrete(tensor)._layout
         shape = layout.shape if layout.is_contiguous else layout.memory_shape if layout.is_dense else (layout.span,)
-        region = Region(tensor, source, is_argument, self.placeholder(shape, layout.dtype), layout.lowest * layout.dtype.itemsize)
+        region = Region(
+            tensor, source, is_argument, self.placeholder(shape, layout.dtype), layout.lowest * layout.dtype.itemsize
+        )
         cell = Cell(self, region.input, 0, region)
         self.regions.append(cell)
         self._merge_overlaps(cell)
@@ -180,10 +182,10 @@ class Trace:
         assert cell.region is not None
         start, end, written = cell.region.start, cell.region.end, cell.written
         for other in self.regions:
-            if other is not cell and (written or other.written) and other.region:
-                if max(start, other.region.start) < min(end, other.region.end):
-                    self._merge_overlaps(self._union(other, cell))
-                    return
+            near = (written or other.written) and other is not cell and other.region
+            if near and max(start, near.start) < min(end, near.end):
+                self._merge_overlaps(self._union(other, cell))
+                return
 
     def _union(self, first: Cell, second: Cell) -> Cell:
         a, b = first.region, second.region
@@ -202,7 +204,9 @@ class Trace:
         for cell, part in ((first, a), (second, b)):
             shift = (part.start - start) // dtype.itemsize
             (axis,) = make_axes([part.input.size])
-            self.merged[part.input] = graph.reshape(graph.formula([axis], whole[[axis.index + shift]], dtype), part.input.shape)
+            self.merged[part.input] = graph.reshape(
+                graph.formula([axis], whole[[axis.index + shift]], dtype), part.input.shape
+            )
             if cell.node is not part.input:
                 value = cell.node[unravel(axis.index, cell.node.shape)]
                 union.node = graph.scatter(union.node, [axis], [axis.index + shift], value)

@@ -61,7 +61,13 @@ class Recording:
         if type(value) is dict:
             return "{" + "".join(f"{name(key)}: {child}, " for key, child in zip(found[0], children)) + "}"
         items = "".join(f"{child}, " for child in children)
-        return f"({items})" if type(value) is tuple else f"[{items}]" if type(value) is list else f"{name(tree.maker(value))}([{items}])"
+        return (
+            f"({items})"
+            if type(value) is tuple
+            else f"[{items}]"
+            if type(value) is list
+            else f"{name(tree.maker(value))}([{items}])"
+        )
 
     def tensor_source(self, tensor: Tensor) -> str:
         name, layout = self.trace.script.constant, tensor._layout
@@ -95,7 +101,9 @@ class Recording:
             argument = Argument(runner.ARRAY, region.shift, region.end - region.start, flags)
             found.append((region.input, argument, f"{region.source}._array"))
         for node, number in self.trace.numbers.values():
-            found.append((node, Argument(runner.FLOAT if node.dtype.is_floating_point else runner.INTEGER), number.name))
+            found.append(
+                (node, Argument(runner.FLOAT if node.dtype.is_floating_point else runner.INTEGER), number.name)
+            )
         return found
 
     def plan(self, target: Target) -> Plan:

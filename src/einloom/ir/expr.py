@@ -193,7 +193,9 @@ def reduce(
     if over:
         return Reduce(op, over, tuple(term), open_conditions, field)
     value = guard(open_conditions, term[field])
-    return value if op == "sum" or not open_conditions else holds(open_conditions).where(value, neutral(op, term)[field])
+    return (
+        value if op == "sum" or not open_conditions else holds(open_conditions).where(value, neutral(op, term)[field])
+    )
 
 
 def walk(roots: Iterable[Expr]) -> list[Expr]:

@@ -214,6 +214,10 @@ def pointwise(function: Callable[..., Expr], *nodes: Node, dtype: DType | None =
     return formula(axes, function(*(node[indices(axes)] for node in nodes)), dtype or nodes[0].dtype)
 
 
+def convert(node: Node, dtype: DType) -> Node:
+    return pointwise(lambda x: x.cast(dtype.compute), node, dtype=dtype)
+
+
 def reshape(node: Node, shape: Shape) -> Node:
     if node.shape == shape:
         return node

@@ -3,12 +3,13 @@
 The builder numbers values, so a repeated computation is emitted once, and places each one in the outermost
 block where its operands exist. Schedules can therefore unroll by plain repetition.
 
-Beside the scalar table's operations it has "muladd", "ordered" (neither operand is NaN) and "scale" (the first
-operand times two to the power of the second).
+Beside the scalar table's operations it has "muladd", "trailing_zeros", "ordered" (neither operand is NaN) and
+"scale" (the first operand times two to the power of the second).
 """
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from einloom.ir.dtype import DType, bool_, int64
 from einloom.ir.scalar import OPS
 
 POINTER = DType("pointer", "u", 64)
+_FOLDED = ("add", "sub", "mul", "lt", "le", "eq", "ne")
 
 
 @dataclass(eq=False)
@@ -73,7 +75,11 @@ class Value(Arithmetic):
         return self.builder.pure("shuffle", (self, other), self.dtype, len(picks), tuple(picks))
 
     def any(self) -> Value:
-        return self if self.lanes == 1 else self.builder.pure("any", (self,), bool_, 1)
+        return self if self.lanes == 1 else self.lane_bits().ne(0)
+
+    def lane_bits(self) -> Value:
+        """A vector of bools as the low bits of an integer."""
+        return self.builder.pure("lane_bits", (self,), int64, 1)
 
     def offset(self, count: Value | int, dtype: DType) -> Value:
         """This pointer, `count` elements on. A vector of counts gives a vector of pointers."""
@@ -194,6 +200,11 @@ class Builder:
                 if other.op == "const" and other.detail == (name == "mul"):
                     return kept.spread(lanes)
         result = bool_ if name == "ordered" or (name in OPS and OPS[name].is_predicate) else dtype
+        numbers = [value.detail for value in values if value.op == "const" and not isinstance(value.detail, tuple)]
+        if name == "where" and values[0].op == "const":
+            return values[1 if values[0].detail else 2].spread(lanes)
+        if len(numbers) == len(values) and dtype.is_integer and name in _FOLDED:
+            return self.const(getattr(operator, name)(*numbers), result, lanes)
         return self.pure(name, tuple([value.spread(lanes) for value in values]), result, lanes)
 
     def load(

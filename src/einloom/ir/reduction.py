@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -24,12 +25,14 @@ class Peers(Protocol):
 class Reduction:
     """An associative, commutative merge of states. A state is one value, or a value with its position.
 
-    `derivative(t, peers, *term)` gives `t` times the derivative of the first field by one term.
+    `derivative(t, peers, *term)` gives `t` times the derivative of the first field by one term. `append`
+    is a quicker merge, for a second state whose position is the later one.
     """
 
     identity: Callable[[DType], tuple[float, ...]]
     merge: Callable[[State, State], State]
     derivative: Callable[..., Any]
+    append: Callable[[State, State], State] | None = None
 
 
 def _shared_among_ties(t: Any, peers: Peers, x: Any) -> Any:
@@ -64,6 +67,20 @@ def _keep_first(beats: Callable[[Any, Any], Any]) -> Callable[[State, State], St
     return merge
 
 
+def _keep_earlier(holds: Callable[[Any, Any], Any]) -> Callable[[State, State], State]:
+    def append(a: State, b: State) -> State:
+        keep = (holds(a[0], b[0]) | a[0].isnan()) & a[1].ne(a[1].dtype.highest)
+        return keep.where(a[0], b[0]), keep.where(a[1], b[1])
+
+    return append
+
+
+def _first(
+    beats: Callable[[Any, Any], Any], holds: Callable[[Any, Any], Any], worst: Callable[[DType], float]
+) -> Reduction:
+    return Reduction(lambda dtype: (worst(dtype), NOWHERE), _keep_first(beats), _first_winner, _keep_earlier(holds))
+
+
 NOWHERE = float("inf")  # the position in an identity: the highest that the position's dtype holds
 
 REDUCTIONS: dict[str, Reduction] = {
@@ -71,8 +88,8 @@ REDUCTIONS: dict[str, Reduction] = {
     "prod": Reduction(lambda dtype: (1,), lambda a, b: (a[0] * b[0],), _product_of_others),
     "max": Reduction(lambda dtype: (dtype.lowest,), lambda a, b: (a[0].maximum(b[0]),), _shared_among_ties),
     "min": Reduction(lambda dtype: (dtype.highest,), lambda a, b: (a[0].minimum(b[0]),), _shared_among_ties),
-    "argmax": Reduction(lambda dtype: (dtype.lowest, NOWHERE), _keep_first(lambda a, b: a > b), _first_winner),
-    "argmin": Reduction(lambda dtype: (dtype.highest, NOWHERE), _keep_first(lambda a, b: a < b), _first_winner),
+    "argmax": _first(operator.gt, operator.ge, lambda dtype: dtype.lowest),
+    "argmin": _first(operator.lt, operator.le, lambda dtype: dtype.highest),
 }
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,23 +38,24 @@ def _fma(a: Any, b: Any, c: Any) -> Any:
     return (a.astype(np.longdouble) * b + c).astype(a.dtype)
 
 
-def _erf(x: Any) -> Any:
-    return np.vectorize(math.erf, otypes=[x.dtype])(x)
+def _each(function: Callable[[float], float]) -> Callable[[Any], Any]:
+    return lambda x: np.vectorize(function, otypes=[x.dtype])(x)
 
 
-def threefry(key: Sequence[Any], counter: Sequence[Any]) -> list[Any]:
+def threefry(word: int, *operands: Any) -> Any:
     """Threefry-4x32-20 (Salmon et al., 2011) on uint32 values, whether NumPy's or the loop IR's."""
     rotations = ((10, 26), (11, 21), (13, 27), (23, 5), (6, 20), (17, 11), (25, 10), (18, 20))
+    key, counter = operands[:4], operands[4:]
     keys = [*key, key[0] ^ key[1] ^ key[2] ^ key[3] ^ 0x1BD11BDA]
-    state = [word + part for word, part in zip(counter, key)]
+    state = [each + part for each, part in zip(counter, key)]
     for turn in range(20):
         for (first, second), bits in zip(((0, 3), (2, 1)) if turn % 2 else ((0, 1), (2, 3)), rotations[turn % 8]):
             state[first] = state[first] + state[second]
             state[second] = ((state[second] << bits) | (state[second] >> (32 - bits))) ^ state[first]
         if turn % 4 == 3:
             injection = turn // 4 + 1
-            state = [word + (keys[(injection + n) % 5] + injection * (n == 3)) for n, word in enumerate(state)]
-    return state
+            state = [each + (keys[(injection + n) % 5] + injection * (n == 3)) for n, each in enumerate(state)]
+    return state[word]
 
 
 def _share(t: Any, wins: Any, tied: Any) -> Any:
@@ -116,8 +118,15 @@ OPS: dict[str, ScalarOp] = {
     "sin": ScalarOp(np.sin, lambda t, out, x: (t * x.apply("cos"),), cost=40),
     "cos": ScalarOp(np.cos, lambda t, out, x: (-t * x.apply("sin"),), cost=40),
     "tanh": ScalarOp(np.tanh, lambda t, out, x: (t * ((1 - out) * (1 + out)),), cost=34),
-    "erf": ScalarOp(_erf, lambda t, out, x: (t * (-x * x).apply("exp") * (2 / math.sqrt(math.pi)),), cost=40),
+    "erf": ScalarOp(
+        _each(math.erf), lambda t, out, x: (t * (-x * x).apply("exp") * (2 / math.sqrt(math.pi)),), cost=40
+    ),
+    "normal_cdf": ScalarOp(
+        _each(lambda x: math.erfc(-x * math.sqrt(0.5)) / 2),
+        lambda t, out, x: (t * ((x * x * -0.5).apply("exp") * (2 * math.pi) ** -0.5),),
+        cost=30,
+    ),
     "pow": ScalarOp(np.power, _pow, cost=120),
-    # Four words of key, four of counter, and which of the four words of the result to take.
-    "threefry": ScalarOp(lambda *words: np.choose(words[8], threefry(words[:4], words[4:8])), cost=150),
+    # One word of the block for four words of key and four of counter. The four share their rounds.
+    **{f"threefry{n}": ScalarOp(partial(threefry, n), cost=40) for n in range(4)},
 }

@@ -122,7 +122,10 @@ class Module(Parameterised):
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Copies values in by name. If any does not fit, nothing is changed."""
         own = self._state()
-        missing, unexpected = [name for name in own if name not in state_dict], [name for name in state_dict if name not in own]
+        missing, unexpected = (
+            [name for name in own if name not in state_dict],
+            [name for name in state_dict if name not in own],
+        )
         if strict and (missing or unexpected):
             raise KeyError(f"the state does not match the module: missing {missing}, unexpected {unexpected}")
         given = {name: operand(value) for name, value in state_dict.items() if name in own}

@@ -68,10 +68,18 @@ class Block:
         self.over = [axis for axis in self.read_axes if axis not in written]
         self.ranked = [axis for key, axis in self.axes.items() if axis in self.over or key in overlapping]
         named = {name for item in result for name in item.names}
-        self.reduces = any((key not in named and (isinstance(key, str) or axis.extent != 1)) or key in overlapping for key, axis in self.axes.items() if axis in self.read_axes)
+        self.reduces = any(
+            (key not in named and (isinstance(key, str) or axis.extent != 1)) or key in overlapping
+            for key, axis in self.axes.items()
+            if axis in self.read_axes
+        )
 
     def takes_part(self, term: Term) -> bool:
-        return all(self.others.isdisjoint(item.names) or (isinstance(item, Segments) and not self.others.issuperset(item.names)) for item in term)
+        return all(
+            self.others.isdisjoint(item.names)
+            or (isinstance(item, Segments) and not self.others.issuperset(item.names))
+            for item in term
+        )
 
     def axis(self, key: object, extent: int) -> Index:
         return self.axes.setdefault(key, Axis(len(self.axes), extent)).index
@@ -87,13 +95,18 @@ class Block:
                 return candidates[0]
             if candidates:
                 break
-        raise self.solved.spec.error("exactly one named segment of this axis must be used by the rest of the spec", item.at)
+        raise self.solved.spec.error(
+            "exactly one named segment of this axis must be used by the rest of the spec", item.at
+        )
 
     def index(self, item: Item, in_result: bool = False) -> Index:
         solved = self.solved
         match item:
             case Group():
-                parts = [self.named(p) if isinstance(p, str) else self.axis((item.at, n, in_result), solved.size(p)) for n, p in enumerate(item.parts)]
+                parts = [
+                    self.named(p) if isinstance(p, str) else self.axis((item.at, n, in_result), solved.size(p))
+                    for n, p in enumerate(item.parts)
+                ]
                 return ravel(parts, [solved.size(part) for part in item.parts])
             case Segments():
                 name = self.segment(item)

@@ -26,7 +26,9 @@ def _path(factors: Sequence[Expr], kept: frozenset[Axis]) -> list[tuple[int, ...
     return opt_einsum.contract_path(f"{','.join(operands)}->{result}", *shapes, shapes=True)[0]
 
 
-def _shared_by_paths(name: str, axes: Sequence[Axis], over: Sequence[Axis], term: Expr, paths: Expr) -> tuple[Expr, Expr]:
+def _shared_by_paths(
+    name: str, axes: Sequence[Axis], over: Sequence[Axis], term: Expr, paths: Expr
+) -> tuple[Expr, Expr]:
     """A maximum or minimum whose tied terms each stand for several `paths`, and how many paths reach it.
 
     Weighing the ties by those counts shares the gradient among all the tied paths equally, as one reduction would.
@@ -41,11 +43,14 @@ def _shared_by_paths(name: str, axes: Sequence[Axis], over: Sequence[Axis], term
 def contract(combine: str, name: str, factors: Sequence[Expr], kept: frozenset[Axis]) -> Expr:
     """The reduction of the combined factors over each of their axes that is not `kept`, in a cheap order."""
     join: Callable[[Expr, Expr], Expr] = getattr(operator, combine)
-    one = ex.const(1, factors[0].dtype)
+    one: Expr = ex.const(1, factors[0].dtype)
     pending = [(factor, one) for factor in factors]
     for chosen in _path(factors, kept):
         picked = [pending.pop(place) for place in sorted(chosen, reverse=True)][::-1]
-        term, paths = reduce(join, [factor for factor, _ in picked]), reduce(operator.mul, [count for _, count in picked])
+        term, paths = (
+            reduce(join, [factor for factor, _ in picked]),
+            reduce(operator.mul, [count for _, count in picked]),
+        )
         needed = kept.union(*(factor.axes for factor, _ in pending))
         every = sorted(term.axes, key=lambda axis: axis.id)
         axes, over = [axis for axis in every if axis in needed], [axis for axis in every if axis not in needed]

@@ -26,7 +26,9 @@ __all__ = ["concat_sum", "einmax", "einsum", "outer_sum", "solve", "tropical"]
 Combine = str | Callable[..., Any]
 
 
-def _scalar_function(function: Callable[..., Any], dtypes: Sequence[DType]) -> tuple[Callable[[Sequence[Expr]], Expr], DType]:
+def _scalar_function(
+    function: Callable[..., Any], dtypes: Sequence[DType]
+) -> tuple[Callable[[Sequence[Expr]], Expr], DType]:
     """Traces `function` on 0-d tensors, and folds its graph into one expression."""
     trace = current()
     holes: list[Node] = [trace.placeholder((), dtype) for dtype in dtypes]
@@ -83,7 +85,13 @@ def _close(solved: Solved, values: Sequence[Any]) -> None:
 
 @operator
 def einsum(
-    spec: str, /, *operands: Any, combine: Combine = "mul", reduce: str = "sum", dtype: DType | None = None, **sizes: Any
+    spec: str,
+    /,
+    *operands: Any,
+    combine: Combine = "mul",
+    reduce: str = "sum",
+    dtype: DType | None = None,
+    **sizes: Any,
 ) -> Tensor:
     """Loops over every axis of `spec`, combines the operands' values, and reduces the axes that the result lacks.
 
@@ -106,7 +114,7 @@ def einsum(
     promoted = as_dtype(dtype) if dtype else result_type(*values)
     tensors = [wrap(as_node(value, promoted)) if is_number(value) else value for value in values]
     if dtype:
-        tensors = [wrap(graph.pointwise(lambda x: x.cast(promoted.compute), as_node(t), dtype=promoted)) for t in tensors]
+        tensors = [wrap(graph.convert(as_node(t), promoted)) for t in tensors]
     parts = blocks(solved, tensors)
 
     moves = not callable(combine) and reduce in ("sum", "prod", "max", "min", "mean")
@@ -124,10 +132,14 @@ def einsum(
         used = [each for part, (_, _, each) in zip(parts, semirings) if part.members]
         promoted = result_type(*(wrap(graph.full((), 0, each)) for each in used)) if used else promoted
     final = promoted if moves else reduction_dtype(reduce, promoted)
-    nodes = [part.node(Semiring(function, name, promoted, final)) for part, (function, name, _) in zip(parts, semirings)]
+    nodes = [
+        part.node(Semiring(function, name, promoted, final)) for part, (function, name, _) in zip(parts, semirings)
+    ]
     if len(parts) == 1:
         return wrap(nodes[0])
-    return wrap(joined(solved.shape(solved.spec.result), [(part.starts, each) for part, each in zip(parts, nodes)], final))
+    return wrap(
+        joined(solved.shape(solved.spec.result), [(part.starts, each) for part, each in zip(parts, nodes)], final)
+    )
 
 
 def solve(spec: str, /, *operands: Any, **sizes: Any) -> dict[str, Any]:

@@ -115,7 +115,9 @@ class _Words:
         self.token, self.at, self.end = match[1], match.start(1), match.end()
 
     def error(self, message: str) -> NotationError:
-        return NotationError(f"{message}, but found {repr(self.token) if self.token else 'the end'}", self.text or " ", self.at)
+        return NotationError(
+            f"{message}, but found {repr(self.token) if self.token else 'the end'}", self.text or " ", self.at
+        )
 
     def accept(self, token: str) -> bool:
         found = self.token == token

@@ -169,7 +169,9 @@ class _Sizes:
                 return False
             span = self.solved.span(item)
             if span < 1 or (item.inner and not item.centred and length < span):
-                raise error(f"a window of span {max(span, 0)} does not fit an axis of size {length} in {origin}", item.at)
+                raise error(
+                    f"a window of span {max(span, 0)} does not fit an axis of size {length} in {origin}", item.at
+                )
             room = length if item.centred else length - item.offset - span + 1
             self.bind(item.outer, max(-(-room // item.stride), 0), origin, item.at)
         else:
@@ -186,7 +188,11 @@ class _Sizes:
             self.sizes.update(dict.fromkeys(unknown, rest))
             self.origin.update(dict.fromkeys(unknown, origin))
             if self.solved.length(item) != length:
-                parts = ", ".join(f"{part}={self.sizes[part]}" if isinstance(part, str) else str(part) for part in item.parts if part not in unknown)
+                parts = ", ".join(
+                    f"{part}={self.sizes[part]}" if isinstance(part, str) else str(part)
+                    for part in item.parts
+                    if part not in unknown
+                )
                 raise error(f"an axis of size {length} in {origin} cannot be made from {parts or 'no parts'}", item.at)
         return True
 

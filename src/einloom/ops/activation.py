@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from einloom.core.convert import operand
@@ -42,14 +43,16 @@ def _logistic(x: Expr) -> Expr:
     return (x < 0).where(_decay(x), 1) / (1 + _decay(x))
 
 
-def _gated(x: Expr, gate: Expr) -> Expr:
-    """`x * gate`, for a gate that vanishes at minus infinity and is 1 at plus infinity."""
-    infinite = abs(x).eq(math.inf)
-    return infinite.where((x < 0).where(0, x), infinite.where(0, x) * gate)
+def _logistic_tail(x: Expr) -> Expr:
+    return x.apply("exp") / (1 + x.apply("exp"))
 
 
-def _tame(x: Expr, limit: float) -> Expr:
-    return (abs(x) > limit).where((x < 0).where(ex.const(-limit, x.dtype), limit), x)
+def _gated(x: Expr, gate: Callable[[Expr], Expr]) -> Expr:
+    """`x * gate(x)`, where `gate(x) + gate(-x)` is 1. Only the gate's small tail is computed, and far out that is
+    held still, so that no `inf * 0` arises."""
+    below = (x < 0).where(x, -x)
+    below = (below < -1e4).where(-1e4, below)
+    return (x < 0).where(0, x) + below * gate(below)
 
 
 @pointwise_operator
@@ -61,7 +64,7 @@ def sigmoid(input: Tensor) -> Tensor:
 @pointwise_operator
 def silu(input: Tensor) -> Tensor:
     """`input * sigmoid(input)`."""
-    return elementwise(lambda x: _gated(x, _logistic(x)), input, promote=floating)
+    return elementwise(lambda x: _gated(x, _logistic_tail), input, promote=floating)
 
 
 @pointwise_operator
@@ -70,13 +73,12 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
 
-    def formula(x: Expr) -> Expr:
+    def gate(x: Expr) -> Expr:
         if approximate == "none":
-            return _gated(x, (x * math.sqrt(0.5)).apply("erf") * 0.5 + 0.5)
-        z = _tame(x, 1e4)
-        return _gated(x, _logistic(z * (z * z * 0.044715 + 1) * math.sqrt(8 / math.pi)))
+            return x.apply("normal_cdf")
+        return _logistic_tail(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
 
-    return elementwise(formula, input, promote=floating)
+    return elementwise(lambda x: _gated(x, gate), input, promote=floating)
 
 
 @pointwise_operator

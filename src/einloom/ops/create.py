@@ -52,7 +52,7 @@ def chosen_dtype(dtype: Any, device: Any, default: DType = float32) -> DType:
 
 @pointwise_operator
 def converted(input: Tensor, dtype: DType) -> Tensor:
-    return wrap(graph.pointwise(lambda x: x.cast(dtype.compute), node(input), dtype=dtype))
+    return wrap(graph.convert(node(input), dtype))
 
 
 def clone(input: Tensor) -> Tensor:
@@ -168,7 +168,11 @@ def arange(start: Any, end: Any = None, step: Any = 1, *, dtype: Any = None, dev
     wide, dtype = float64 if kind.is_floating_point else int64, chosen_dtype(dtype, device, kind)
     count = math.ceil((end - start) / step) if kind.is_floating_point else -((start - end) // step)
     number = current().number
-    return define(as_shape([count]), lambda i: (ex.position(i).cast(wide) * number(step, wide) + number(start, wide)).cast(dtype.compute), dtype)
+    return define(
+        as_shape([count]),
+        lambda i: (ex.position(i).cast(wide) * number(step, wide) + number(start, wide)).cast(dtype.compute),
+        dtype,
+    )
 
 
 @operator
@@ -189,7 +193,9 @@ def linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, device: Any
 def eye(n: int, m: int | None = None, *, dtype: Any = None, device: Any = None) -> Tensor:
     """A matrix with ones on its diagonal."""
     dtype = chosen_dtype(dtype, device)
-    return define(as_shape([n, n if m is None else m]), lambda i, j: ex.holds([i - j, j - i]).cast(dtype.compute), dtype)
+    return define(
+        as_shape([n, n if m is None else m]), lambda i, j: ex.holds([i - j, j - i]).cast(dtype.compute), dtype
+    )
 
 
 def stretch(value: Any) -> Tensor:

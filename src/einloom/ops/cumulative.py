@@ -26,21 +26,30 @@ _WIDE = 256  # with fewer values in a step, the steps' overhead would exceed the
 
 
 def _prefixes(merge: Callable[[State, State], State], neutral: tuple[Any, ...], rows: State) -> State:
-    """The running merge down axis 0. A long, narrow array is cut into blocks that run side by side."""
+    """The running merge down axis 0. A long, narrow array is cut into blocks that run side by side.
+
+    Floats accumulate in float64, as in PyTorch.
+    """
     length, *rest = rows[0].shape
 
     def filled(*shape: int) -> State:
         return tuple(full(shape, value, dtype=row.dtype) for value, row in zip(neutral, rows))
 
+    def wide(state: State) -> State:
+        return tuple(to(each, float64) if each.is_floating_point() else each for each in state)
+
+    def narrow(state: State) -> State:
+        return tuple(to(each, row.dtype) for each, row in zip(state, rows))
+
     if length <= 2 * _BLOCK or math.prod(rest) >= _WIDE:
-        return scan(lambda state, row: (merge(state, row),) * 2, filled(*rest), rows)[1]
+        return scan(lambda state, row: (new := merge(state, wide(row)), narrow(new)), wide(filled(*rest)), rows)[1]
     count = -(-length // _BLOCK)
     padded = [cat([row, padding]) for row, padding in zip(rows, filled(count * _BLOCK - length, *rest))]
     blocks = tuple(each.reshape(count, _BLOCK, *rest).transpose(0, 1) for each in padded)
-    within = _prefixes(merge, neutral, blocks)
+    within = _prefixes(merge, neutral, wide(blocks))
     totals = _prefixes(merge, neutral, tuple(each[-1, :-1] for each in within))
     before = tuple(cat([first, later]) for first, later in zip(filled(1, *rest), totals))
-    return tuple(each.transpose(0, 1).reshape(count * _BLOCK, *rest)[:length] for each in merge(before, within))
+    return tuple(each.transpose(0, 1).reshape(count * _BLOCK, *rest)[:length] for each in narrow(merge(before, within)))
 
 
 def _along(dim: int, input: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
@@ -49,10 +58,10 @@ def _along(dim: int, input: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def _accumulated(merge: Callable[..., Tensor], neutral: float, input: Tensor, dim: int, dtype: Any) -> Tensor:
-    """Floats accumulate in float64, as in PyTorch."""
-    wide = to(to(input, dtype), float64 if dtype.is_floating_point else dtype)
-    found = _along(dim, wide, lambda rows: _prefixes(lambda a, b: (merge(a[0], b[0]),), (neutral,), (rows,))[0])
-    return to(found, dtype, copy=True)
+    def run(rows: Tensor) -> Tensor:
+        return _prefixes(lambda a, b: (merge(a[0], b[0]),), (neutral,), (rows,))[0]
+
+    return clone(_along(dim, to(input, dtype), run))
 
 
 @operator

@@ -39,7 +39,9 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     dim, axes = axis_number(dim, input.ndim), make_axes(index.shape)
     if not index.numel():
         return wrap(graph.full(index.shape, 0, input.dtype))
-    if max(index.ndim, 1) != max(input.ndim, 1) or any(a > b for n, (a, b) in enumerate(zip(index.shape, input.shape)) if n != dim):
+    if max(index.ndim, 1) != max(input.ndim, 1) or any(
+        a > b for n, (a, b) in enumerate(zip(index.shape, input.shape)) if n != dim
+    ):
         raise ValueError(f"an index of shape {index.shape} does not fit shape {input.shape} outside dimension {dim}")
     return wrap(graph.formula(axes, node(input)[_places(input, dim, axes, index, indices(axes))], input.dtype))
 

@@ -81,7 +81,9 @@ def _without_masks(picks: Picks) -> Picks:
         if pick is not None and _is_mask(pick):
             trace = active.get()
             if trace and not trace.can_read:
-                raise TraceError("the size of what a mask selects depends on the data, so it cannot be traced; use einloom.where")
+                raise TraceError(
+                    "the size of what a mask selects depends on the data, so it cannot be traced; use einloom.where"
+                )
             found[dim : dim + pick.ndim] = [copied(each, int64) for each in np.nonzero(pick.numpy())]
     return found
 

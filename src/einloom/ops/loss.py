@@ -26,7 +26,9 @@ def _reduced(losses: Tensor, reduction: str, total_weight: Tensor | None = None)
 def _class_dim(input: Tensor, weight: Tensor | None) -> int:
     dim = min(1, input.ndim - 1)
     if dim < 0 or not input.dtype.is_floating_point:
-        raise ValueError(f"the scores must be floating-point with a class dimension, not {input.dtype.name} {input.shape}")
+        raise ValueError(
+            f"the scores must be floating-point with a class dimension, not {input.dtype.name} {input.shape}"
+        )
     if weight is not None and operand(weight).shape != (input.shape[dim],):
         raise ValueError(f"weights of shape {operand(weight).shape} do not fit {input.shape[dim]} classes")
     return dim
@@ -36,7 +38,9 @@ def _picked(scores: Tensor, target: Tensor, weight: Tensor | None, ignore_index:
     """The weighted, negated score of each target class, and its weight. Both are 0 for an ignored target."""
     dim = _class_dim(scores, weight)
     if target.shape != scores.shape[:dim] + scores.shape[dim + 1 :] or not target.dtype.is_integer:
-        raise ValueError(f"scores of shape {scores.shape} need one integer class each, not {target.dtype.name} {target.shape}")
+        raise ValueError(
+            f"scores of shape {scores.shape} need one integer class each, not {target.dtype.name} {target.shape}"
+        )
     axes = make_axes(target.shape)
     index, label = indices(axes), element(target, indices(axes), int64)
     counts = label.ne(ignore_index)
@@ -47,7 +51,9 @@ def _picked(scores: Tensor, target: Tensor, weight: Tensor | None, ignore_index:
 
 
 @operator
-def nll_loss(input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean") -> Tensor:
+def nll_loss(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
+) -> Tensor:
     """The negated log-probability of each target class. Classes are dimension 1."""
     losses, weights = _picked(operand(input), operand(target), weight, ignore_index)
     return to(_reduced(losses, reduction, weights), operand(input).dtype)
@@ -78,7 +84,9 @@ def cross_entropy(
         return to(_reduced(-terms.sum(dim), reduction), input.dtype)
     losses, weights = _picked(scores, target, weight, ignore_index)
     if label_smoothing > 0:
-        losses = losses * (1 - label_smoothing) - where(target != ignore_index, weighted.sum(dim), 0) * (label_smoothing / classes)
+        losses = losses * (1 - label_smoothing) - where(target != ignore_index, weighted.sum(dim), 0) * (
+            label_smoothing / classes
+        )
     return to(_reduced(losses, reduction, weights), input.dtype)
 
 

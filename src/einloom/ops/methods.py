@@ -185,8 +185,16 @@ class Methods:
     __and__, __rand__, __iand__ = _infix(bitwise_and), _reflected(bitwise_and), _infix(bitwise_and_)
     __or__, __ror__, __ior__ = _infix(bitwise_or), _reflected(bitwise_or), _infix(bitwise_or_)
     __xor__, __rxor__, __ixor__ = _infix(bitwise_xor), _reflected(bitwise_xor), _infix(bitwise_xor_)
-    __lshift__, __rlshift__, __ilshift__ = _infix(bitwise_left_shift), _reflected(bitwise_left_shift), _infix(bitwise_left_shift_)
-    __rshift__, __rrshift__, __irshift__ = _infix(bitwise_right_shift), _reflected(bitwise_right_shift), _infix(bitwise_right_shift_)
+    __lshift__, __rlshift__, __ilshift__ = (
+        _infix(bitwise_left_shift),
+        _reflected(bitwise_left_shift),
+        _infix(bitwise_left_shift_),
+    )
+    __rshift__, __rrshift__, __irshift__ = (
+        _infix(bitwise_right_shift),
+        _reflected(bitwise_right_shift),
+        _infix(bitwise_right_shift_),
+    )
     __matmul__, __rmatmul__ = _infix(matmul), _reflected(matmul)
     __lt__, __le__, __gt__, __ge__ = _infix(lt), _infix(le), _infix(gt), _infix(ge)
     __eq__: Any = _infix(eq)

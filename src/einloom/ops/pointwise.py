@@ -142,7 +142,9 @@ def pow(input: Operand, exponent: Operand) -> Tensor:
 @pointwise_operator
 def fma(input: Operand, other: Operand, addend: Operand) -> Tensor:
     """`input * other + addend`, rounded once."""
-    return elementwise(lambda a, b, c: a.apply("fma", b, c) if a.dtype.is_floating_point else a * b + c, input, other, addend)
+    return elementwise(
+        lambda a, b, c: a.apply("fma", b, c) if a.dtype.is_floating_point else a * b + c, input, other, addend
+    )
 
 
 @pointwise_operator

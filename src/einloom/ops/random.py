@@ -86,6 +86,11 @@ def _halves(value: Expr) -> list[Expr]:
     return [value.cast(uint32), (value.cast(uint64) >> 32).cast(uint32)]
 
 
+def _word(operands: Sequence[Expr], which: Index) -> Expr:
+    words, place = [ex.apply(f"threefry{n}", *operands) for n in range(4)], ex.position(which, int32)
+    return (place < 2).where((place < 1).where(words[0], words[1]), (place < 3).where(words[2], words[3]))
+
+
 class _Draw:
     """One draw from a generator, or with `at` the values that its seed gives for that counter."""
 
@@ -95,8 +100,10 @@ class _Draw:
         self.number = _halves(current().count(generator.draws)[()] if at is None else element(at, (), uint64))
 
     def word(self, block: Index, which: Index) -> Expr:
-        low, high = _halves(ex.position(block)) if block.high >> 32 else (ex.position(block, uint32), ex.const(0, uint32))
-        return ex.apply("threefry", *self.key, low, high, *self.number, ex.position(which, uint32))
+        low, high = (
+            _halves(ex.position(block)) if block.high >> 32 else (ex.position(block, uint32), ex.const(0, uint32))
+        )
+        return _word([*self.key, low, high, *self.number], which)
 
     def uniform(self, block: Index, part: Index, dtype: DType) -> Expr:
         return _fraction(lambda which: self.word(block, which), part, dtype)
@@ -111,10 +118,15 @@ def _fraction(word: Callable[[Index], Expr], part: Index, dtype: DType) -> Expr:
     return (bits >> (32 - _PRECISION[dtype])).cast(int32).cast(float32) * 2.0 ** -_PRECISION[dtype]
 
 
-def _packed(index: Sequence[Index], shape: Shape, parts: int) -> tuple[Index, Index]:
-    """The block of a cell, and its part of that block."""
-    run, lane = divmod(ravel(index, shape), _RUN)
-    return run // parts * _RUN + lane, run % parts
+def _drawn(shape: Shape, dtype: DType, parts: int, value: Callable[[Index, Index], Expr]) -> Tensor:
+    """The tensor of `value(block, part)`. It is a view of whole runs of blocks, so that no block is computed twice."""
+
+    def cell(flat: Index) -> Expr:
+        run, lane = divmod(flat, _RUN)
+        return value(run // parts * _RUN + lane, run % parts)
+
+    size = math.prod(shape)
+    return define([size + -size % (_RUN * parts)], cell, dtype)[:size].view(shape)
 
 
 def _real(dtype: Any, device: Any = None) -> DType:
@@ -127,10 +139,12 @@ def _real(dtype: Any, device: Any = None) -> DType:
 @operator
 def _uniform(shape: Shape, dtype: DType, generator: Generator | None, at: Any = None, packed: bool = True) -> Tensor:
     draw, parts = _Draw(generator, at), 16 // dtype.itemsize if packed else 1
-    return define(shape, lambda *index: draw.uniform(*_packed(index, shape, parts), dtype), dtype)
+    return _drawn(shape, dtype, parts, lambda block, part: draw.uniform(block, part, dtype))
 
 
-def rand(*size: Any, generator: Generator | None = None, dtype: Any = None, device: Any = None, out: Tensor | None = None) -> Tensor:
+def rand(
+    *size: Any, generator: Generator | None = None, dtype: Any = None, device: Any = None, out: Tensor | None = None
+) -> Tensor:
     """Uniform random numbers in [0, 1)."""
     return _uniform(as_shape(size), _real(dtype, device), generator, out=out)
 
@@ -139,16 +153,17 @@ def rand(*size: Any, generator: Generator | None = None, dtype: Any = None, devi
 def _normal(shape: Shape, dtype: DType, generator: Generator | None) -> Tensor:
     draw, wide = _Draw(generator), dtype.compute
 
-    def box_muller(*index: Index) -> Expr:
-        block, part = _packed(index, shape, 16 // wide.itemsize)
+    def box_muller(block: Index, part: Index) -> Expr:
         first, second = (draw.uniform(block, part // 2 * 2 + each, wide) for each in (0, 1))
         angle = (second + ex.position(part % 2, int32).cast(wide) * 0.25) * (2 * math.pi)
         return ((1 - first).apply("log") * -2).apply("sqrt") * angle.apply("sin")
 
-    return define(shape, box_muller, dtype)
+    return _drawn(shape, dtype, 16 // wide.itemsize, box_muller)
 
 
-def randn(*size: Any, generator: Generator | None = None, dtype: Any = None, device: Any = None, out: Tensor | None = None) -> Tensor:
+def randn(
+    *size: Any, generator: Generator | None = None, dtype: Any = None, device: Any = None, out: Tensor | None = None
+) -> Tensor:
     """Random numbers from the standard normal distribution."""
     return _normal(as_shape(size), _real(dtype, device), generator, out=out)
 
@@ -165,7 +180,13 @@ def randn_like(input: Tensor, *, generator: Generator | None = None, dtype: Any 
 
 @operator
 def randint(
-    low: int, high: Any = None, size: Any = None, *, generator: Generator | None = None, dtype: Any = None, device: Any = None
+    low: int,
+    high: Any = None,
+    size: Any = None,
+    *,
+    generator: Generator | None = None,
+    dtype: Any = None,
+    device: Any = None,
 ) -> Tensor:
     """Uniform random integers from `low` (0 if left out) up to but not including `high`."""
     low, high, size = (0, low, high) if size is None else (0, low, size) if high is None else (low, high, size)
@@ -220,7 +241,7 @@ def threefry4x32(key: Tensor, counter: Tensor) -> Tensor:
 
     def word(*index: Index) -> Expr:
         words = [element(each, [*index[:-1], fixed(n)]) for each in inputs for n in range(4)]
-        return ex.apply("threefry", *words, ex.position(index[-1], uint32))
+        return _word(words, index[-1])
 
     return define(broadcast_shapes(*(each.shape for each in inputs)), word)
 
@@ -232,7 +253,9 @@ def bits_to_uniform(bits: Tensor, dtype: Any = float32, packed: bool = True) -> 
     outer = blocks.shape[:-1]
 
     def value(*index: Index) -> Expr:
-        return _fraction(lambda which: element(blocks, [*index[: len(outer)], which]), index[-1] if packed else ZERO, real)
+        return _fraction(
+            lambda which: element(blocks, [*index[: len(outer)], which]), index[-1] if packed else ZERO, real
+        )
 
     return define((*outer, 16 // real.itemsize) if packed else outer, value, real)
 

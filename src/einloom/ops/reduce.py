@@ -123,7 +123,9 @@ def _extreme(name: str, input: Tensor, dim: Any, keepdim: bool) -> Any:
     input, places = operand(input), _reduce(f"arg{name}", input, dim, keepdim)
     kept, over, term = split_axes(input, dim, keepdim)
     values = graph.formula(kept, winner(f"arg{name}", over, term, (), rank_of(over), 0), input.dtype)
-    chosen = [ex.lookup(node(places)[indices(kept)], a.extent) if a in over else a.index for a in make_axes(input.shape)]
+    chosen = [
+        ex.lookup(node(places)[indices(kept)], a.extent) if a in over else a.index for a in make_axes(input.shape)
+    ]
     return Selected(wrap(with_sparse_gradient(values, node(input), kept, chosen)), places)
 
 
@@ -152,7 +154,12 @@ def _variance(input: Tensor, dim: Dims | bool, unbiased: bool | None, keepdim: b
 
 @operator
 def var(
-    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: float | None = None
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
 ) -> Tensor:
     """The variance, with `correction` (1 by default) taken from the count."""
     return to(wrap(_variance(operand(input), dim, unbiased, keepdim, correction)), operand(input).dtype)
@@ -160,7 +167,12 @@ def var(
 
 @operator
 def std(
-    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: float | None = None
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
 ) -> Tensor:
     """The standard deviation. Where it is 0, so is its gradient."""
     variance = wrap(_variance(operand(input), dim, unbiased, keepdim, correction))

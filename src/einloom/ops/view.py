@@ -148,7 +148,9 @@ def index_error(value: int, dim: int, size: int, length: int = 1) -> IndexError:
     return IndexError(f"{what} is out of range for dimension {dim} of size {size}")
 
 
-def checked_index(value: ex.Expr, axes: Sequence[Any], dim: int, size: int, length: int = 1, wraps: bool = True) -> Index:
+def checked_index(
+    value: ex.Expr, axes: Sequence[Any], dim: int, size: int, length: int = 1, wraps: bool = True
+) -> Index:
     """A run-time integer as a position that leaves room for `length` elements. A bad one raises an IndexError."""
     if size < length:
         raise index_error(0, dim, size, length)

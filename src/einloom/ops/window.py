@@ -42,7 +42,9 @@ class Windows:
 
     def counts(self) -> list[int]:
         found = []
-        for size, kernel, stride, dilation, before, after in zip(self.sizes, self.kernel, self.stride, self.dilation, self.before, self.after):
+        for size, kernel, stride, dilation, before, after in zip(
+            self.sizes, self.kernel, self.stride, self.dilation, self.before, self.after
+        ):
             room = size + before + after - (dilation * (kernel - 1) + 1)
             count = (room + (stride - 1) * self.ceil_mode) // stride + 1
             found.append(count - (self.ceil_mode and (count - 1) * stride >= size + before))
@@ -60,11 +62,20 @@ class Windows:
 
 def _check_rank(name: str, input: Tensor, rank: int) -> None:
     if input.ndim not in (rank + 1, rank + 2):
-        raise ValueError(f"{name}{rank}d takes channels and {rank} more dimensions, after an optional batch, not shape {input.shape}")
+        raise ValueError(
+            f"{name}{rank}d takes channels and {rank} more dimensions, after an optional batch, not shape {input.shape}"
+        )
 
 
 def convolution(
-    rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes | str, dilation: Sizes, groups: int
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    groups: int,
 ) -> Tensor:
     x, w = operand(input), operand(weight)
     _check_rank("conv", x, rank)
@@ -87,21 +98,34 @@ def convolution(
     channel, *offsets = over = make_axes(w.shape[1:], len(axes))
     *samples, group, filter = indices(axes[:-rank])
     filter, place = group * (w.shape[0] // groups) + filter, windows.place(axes[-rank:], offsets)
-    term = element(x, [*samples, group * w.shape[1] + channel.index, *place], dtype) * element(w, [filter, *indices(over)], dtype)
+    term = element(x, [*samples, group * w.shape[1] + channel.index, *place], dtype) * element(
+        w, [filter, *indices(over)], dtype
+    )
     total = graph.formula(axes, ex.reduce("sum", over, [term], windows.inside(place)))[indices(axes)]
     total = total if bias is None else total + element(bias, [filter], dtype)
     return wrap(graph.reshape(graph.formula(axes, total, dtype), (*batch, w.shape[0], *counts)))
 
 
 def _pooling(
-    name: str, rank: int, input: Tensor, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil_mode: bool
+    name: str,
+    rank: int,
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None,
+    padding: Sizes,
+    dilation: Sizes,
+    ceil_mode: bool,
 ) -> tuple[Windows, tuple[Axis, ...], tuple[Axis, ...], list[Index], ex.Expr]:
     _check_rank(name, input, rank)
     kernel, margin = per_dimension("kernel_size", kernel_size, rank), per_dimension("padding", padding, rank, least=0)
     if any(2 * each > size for each, size in zip(margin, kernel)) or not all(input.shape[-rank:]):
-        raise ValueError(f"pooling needs a non-empty input and padding of at most half the kernel, not {padding} for {kernel_size}")
+        raise ValueError(
+            f"pooling needs a non-empty input and padding of at most half the kernel, not {padding} for {kernel_size}"
+        )
     strides = per_dimension("stride", stride, rank) if stride or stride == 0 else kernel
-    windows = Windows(input.shape[-rank:], kernel, strides, per_dimension("dilation", dilation, rank), margin, margin, ceil_mode)
+    windows = Windows(
+        input.shape[-rank:], kernel, strides, per_dimension("dilation", dilation, rank), margin, margin, ceil_mode
+    )
     axes = make_axes([*input.shape[:-rank], *windows.counts()])
     over = make_axes(kernel, len(axes))
     place = windows.place(axes[-rank:], over)
@@ -109,10 +133,19 @@ def _pooling(
 
 
 def max_pool(
-    rank: int, input: Tensor, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil_mode: bool, return_indices: bool
+    rank: int,
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None,
+    padding: Sizes,
+    dilation: Sizes,
+    ceil_mode: bool,
+    return_indices: bool,
 ) -> Any:
     input = operand(input)
-    windows, axes, over, place, term = _pooling("max_pool", rank, input, kernel_size, stride, padding, dilation, ceil_mode)
+    windows, axes, over, place, term = _pooling(
+        "max_pool", rank, input, kernel_size, stride, padding, dilation, ceil_mode
+    )
     order = ravel(place, windows.sizes) if return_indices else rank_of(over)
     values, places = (winner("argmax", over, term, windows.inside(place), order, field) for field in (0, 1))
     result = wrap(graph.formula(axes, values, input.dtype))
@@ -120,7 +153,14 @@ def max_pool(
 
 
 def avg_pool(
-    rank: int, input: Tensor, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, ceil_mode: bool, count_include_pad: bool, divisor_override: int | None
+    rank: int,
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None,
+    padding: Sizes,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
 ) -> Tensor:
     input = operand(input)
     dtype = reduction_dtype("mean", input.dtype)
@@ -129,28 +169,50 @@ def avg_pool(
     windows, axes, over, place, term = _pooling("avg_pool", rank, input, kernel_size, stride, padding, 1, ceil_mode)
     total = graph.formula(axes, ex.reduce("sum", over, [term], windows.inside(place)))
     margins = [margin * count_include_pad for margin in windows.before]
-    counted = [c for i, size, margin in zip(place, windows.sizes, margins) for c in within(i + margin, size + 2 * margin)]
+    counted = [
+        c for i, size, margin in zip(place, windows.sizes, margins) for c in within(i + margin, size + 2 * margin)
+    ]
     count: ex.Expr = ex.const(divisor_override or math.prod(windows.kernel), term.dtype)
     if not divisor_override and undecided(counted):
-        count = graph.formula(axes[-rank:], ex.reduce("sum", over, [ex.const(1, term.dtype)], counted))[indices(axes[-rank:])]
+        count = graph.formula(axes[-rank:], ex.reduce("sum", over, [ex.const(1, term.dtype)], counted))[
+            indices(axes[-rank:])
+        ]
     return wrap(graph.formula(axes, total[indices(axes)] / count, dtype))
 
 
 def _for_rank(rank: int) -> tuple[Callable[..., Tensor], Callable[..., Any], Callable[..., Tensor]]:
     def conv(
-        input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Sizes = 1, padding: Sizes | str = 0, dilation: Sizes = 1, groups: int = 1
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
     ) -> Tensor:
-        """Cross-correlates `(batch, channels, *sizes)` with `weight`, of shape `(filters, channels / groups, *kernel)`."""
+        """Correlates `(batch, channels, *sizes)` with a `weight` of `(filters, channels / groups, *kernel)`."""
         return convolution(rank, input, weight, bias, stride, padding, dilation, groups)
 
     def maximum(
-        input: Tensor, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, dilation: Sizes = 1, ceil_mode: bool = False, return_indices: bool = False
+        input: Tensor,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
     ) -> Any:
         """The maximum of each window. The first winner takes the gradient."""
         return max_pool(rank, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
     def average(
-        input: Tensor, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None
+        input: Tensor,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
     ) -> Tensor:
         """The mean of each window."""
         return avg_pool(rank, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)

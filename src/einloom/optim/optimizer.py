@@ -19,10 +19,12 @@ class Optimizer(Stateful):
     def __init__(self, params: Iterable[Any], defaults: Mapping[str, Any]) -> None:
         if isinstance(params, Tensor):
             raise TypeError("an optimiser takes an iterable of tensors, such as model.parameters() or [tensor]")
-        given = list(params.items() if isinstance(params, Mapping) else params)
+        given: list[Any] = list(params.items() if isinstance(params, Mapping) else params)
         groups = given if given and isinstance(given[0], dict) else [{"params": given}]
         self.names: dict[str, Tensor] = {}
-        self.param_groups = [Settings({**defaults, **group, "params": self._listed(group["params"])}) for group in groups]
+        self.param_groups = [
+            Settings({**defaults, **group, "params": self._listed(group["params"])}) for group in groups
+        ]
         self._params = [parameter for group in self.param_groups for parameter in group["params"]]
         if not self._params or len(set(map(id, self._params))) < len(self._params):
             raise ValueError("an optimiser needs at least one parameter, and each only once")
@@ -50,8 +52,15 @@ class Optimizer(Stateful):
     def _matched(self, grads: Any) -> dict[Tensor, Any]:
         """The gradient of each parameter: by the keys of a module's gradient, by names, or else by position."""
         dicts = grads if isinstance(grads, tuple | list) else [grads]
-        if all(isinstance(each, dict) and all(isinstance(k, ParameterName) or k in self.names for k in each) for each in dicts):
-            pairs = [(k.parameter if isinstance(k, ParameterName) else self.names[k], g) for each in dicts for k, g in each.items()]
+        if all(
+            isinstance(each, dict) and all(isinstance(k, ParameterName) or k in self.names for k in each)
+            for each in dicts
+        ):
+            pairs = [
+                (k.parameter if isinstance(k, ParameterName) else self.names[k], g)
+                for each in dicts
+                for k, g in each.items()
+            ]
             found = {parameter: gradient for parameter, gradient in pairs if parameter in self.state}
             if not found:
                 raise ValueError("none of these gradients belongs to a parameter of this optimiser")
@@ -83,5 +92,7 @@ def _update_all(optimiser: Optimizer, gradients: list[Any]) -> None:
     for parameter, gradient, group in zip(optimiser._params, gradients, settings):
         if gradient is not None:
             if operand(gradient).shape != parameter.shape:
-                raise ValueError(f"a gradient of shape {gradient.shape} does not fit a parameter of shape {parameter.shape}")
+                raise ValueError(
+                    f"a gradient of shape {gradient.shape} does not fit a parameter of shape {parameter.shape}"
+                )
             optimiser.update(parameter, operand(gradient).to(parameter.dtype.compute), group)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
+from sys import getrefcount
 from typing import Any
 
 import numpy as np
@@ -14,53 +14,31 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 POOLED_BYTES = 16 << 10  # smaller blocks come from NumPy, which is quicker
-IDLE_BYTES = 1 << 30  # the most that the pool keeps unused
-IDLE_BLOCKS = 256
+MAX_BYTES = 1 << 30  # the pool forgets its oldest blocks past this total, or past this many of one size
+MAX_BLOCKS = 32
 
-
-class _Block:
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.memory = np.empty(size + 64, np.uint8)
-        start = -self.memory.ctypes.data % 64
-        self.interface = self.memory[start : start + size].__array_interface__
-
-
-_idle: list[_Block] = []  # oldest first. Only single list operations touch it, so it needs no lock
-
-
-class _Lease:
-    """The base of every array over a block. When the last of them goes, the block returns to the pool."""
-
-    __slots__ = ("__array_interface__", "block")
-
-    def __init__(self, block: _Block) -> None:
-        self.block, self.__array_interface__ = block, block.interface
-
-    def __del__(self, release: Callable[[_Block], None] = _idle.append) -> None:
-        release(self.block)
-
-
-def _take(size: int) -> _Block:
-    for block in reversed(_idle):
-        if block.size == size:
-            try:
-                _idle.remove(block)
-            except ValueError:  # another thread took it
-                continue
-            return block
-    stale = _idle[:]
-    total = sum(block.size for block in stale)
-    for count, block in enumerate(stale):
-        if total + size > IDLE_BYTES or len(stale) - count > IDLE_BLOCKS:
-            total -= block.size
-            with suppress(ValueError):
-                _idle.remove(block)
-    return _Block(size)
+# By size, oldest first: blocks with the offset that aligns them. Every array over a block refers to it, so its
+# reference count tells whether it is free. A thread that is looking at one holds a reference too, so none needs a lock.
+_pool: dict[int, list[tuple[Array, int]]] = {}
+_FREE = max(getrefcount(block) for block, _ in [(np.empty(0), 0)])  # the count that `_pooled` sees for a free block
 
 
 def _pooled(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
-    return np.ndarray(shape, dtype, np.asarray(_Lease(_take(size))))
+    for block, start in _pool.get(size, ()):
+        if getrefcount(block) == _FREE:
+            return np.ndarray(shape, dtype, block, start)
+    peers = _pool.pop(size, [])[1 - MAX_BLOCKS :]
+    room = MAX_BYTES - size
+    peers = peers[max(len(peers) - room // size, 0) :]
+    room -= size * len(peers)
+    for other, blocks in reversed(list(_pool.items())):
+        room -= other * len(blocks)
+        if room < 0:
+            _pool.pop(other, None)
+    block = np.empty(size + 64, np.uint8)
+    start = -block.ctypes.data % 64
+    _pool[size] = [*peers, (block, start)] * (size <= MAX_BYTES)
+    return np.ndarray(shape, dtype, block, start)
 
 
 def allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array]:

@@ -58,7 +58,12 @@ class _Encoder:
             if isinstance(step, Launch):
                 arguments = [word for base, offset in step.pointers for word in (first + base, offset)]
                 arguments += step.params
-                header = (5 + len(arguments), kernel_address(step.kernel), step.tasks, int(step.cycles / step.tasks) + 20)
+                header = (
+                    5 + len(arguments),
+                    kernel_address(step.kernel),
+                    step.tasks,
+                    int(step.cycles / step.tasks) + 20,
+                )
                 self.words += [runner.LAUNCH, *header, *arguments]
             elif isinstance(step, Check):
                 self.words += [runner.CHECK, first + step.place.base, step.place.offset, step.number]
@@ -100,7 +105,15 @@ def load(plan: Plan, inputs: Sequence[Argument]) -> Callable[..., Any]:
     if parallel:
         threads.start_workers()
     on_stack = plan.arena + plan.scratch <= STACK_BYTES and not (parallel and plan.scratch)
-    header = (threads.POOL_ADDRESS, id(np.ndarray), encoder.bases, plan.arena, plan.scratch, on_stack, plan.cycles > GIL_CYCLES)
+    header = (
+        threads.POOL_ADDRESS,
+        id(np.ndarray),
+        encoder.bases,
+        plan.arena,
+        plan.scratch,
+        on_stack,
+        plan.cycles > GIL_CYCLES,
+    )
     records = [word for argument in (*inputs, *[Argument()] * plan.results) for word in argument]
     encoded = np.array([*header, *records, *encoder.words, runner.STOP], np.int64)
     run = _new_builtin(ctypes.addressof(_method()), encoded, None)

@@ -56,7 +56,9 @@ def _find_overlap(b: Builder, plan: Words, count: Value, bases: Words, status: V
                 status.set((start < end).where(OVERLAP, status.get()))
 
 
-def _execute(b: Builder, plan: Words, first: Value, bases: Words, state: Words, work: tuple[Value, Value], failed: Var) -> None:
+def _execute(
+    b: Builder, plan: Words, first: Value, bases: Words, state: Words, work: tuple[Value, Value], failed: Var
+) -> None:
     scratch, threads = work
     position = b.var(first)
     with b.repeat() as steps:

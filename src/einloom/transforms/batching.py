@@ -60,7 +60,9 @@ def batch(outputs: Sequence[Node], batched: Mapping[Node, Node], size: int) -> l
             found[node] = graph.formula((member, *node.axes), to(node.expr), node.dtype)
         elif isinstance(node, Scatter):
             index, conditions = (member.index, *to.indices(node.index)), to.indices(node.conditions)
-            found[node] = graph.scatter(whole(node.base), (member, *node.axes), index, to(node.value), conditions, node.accumulate)
+            found[node] = graph.scatter(
+                whole(node.base), (member, *node.axes), index, to(node.value), conditions, node.accumulate
+            )
         elif isinstance(node, Variable):
             found[node] = Variable(whole(node.value), whole(node.carrier), node.name)
         elif isinstance(node, Scan):

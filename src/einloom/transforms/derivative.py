@@ -152,7 +152,7 @@ def _contributions(node: Node, cotangent: Node, active: set[Node]) -> Iterator[t
         axes, root, seed = node.axes, node.expr, cotangent[indices(node.axes)]
         if isinstance(root, Reduce):
             seed = _through_reduction(seed, axes, root)
-            axes, root, conditions = axes + root.over, root.term[0], root.conditions
+            axes, conditions, root = axes + root.over, root.conditions, root.term[0]
     for load, t, guarded in _to_loads(root, seed, conditions, active, _stored(node)):
         yield load.source, scatter_sum(load.source.shape, load.source.dtype, axes, load.index, t, guarded)
 
@@ -163,7 +163,9 @@ def pull_back(seeds: Sequence[tuple[Node, Node]], inputs: Sequence[Node]) -> lis
     active = set(inputs)
     order = graph.topological([output for output, _ in seeds], leaves)
     for node in order:
-        if (node.dtype.is_floating_point or isinstance(node, Scan)) and any(source in active for source in node.sources):
+        if (node.dtype.is_floating_point or isinstance(node, Scan)) and any(
+            source in active for source in node.sources
+        ):
             active.add(node)
     cotangents: dict[Node, Node] = {}
 

@@ -78,7 +78,9 @@ class Loop:
         budget = 8 * sum(node.size for node in (*states, *items))
         saved = [node for node in order if node in inside and is_reduction(node) and node.size <= budget]
         stacked = list(dict.fromkeys([*states, *outputs, *saved]))
-        parameters = {node: Input(place, node.shape, node.dtype) for place, node in enumerate([*states, *items, *fixed])}
+        parameters = {
+            node: Input(place, node.shape, node.dtype) for place, node in enumerate([*states, *items, *fixed])
+        }
         body = graph.replace([*roots[: len(states)], *stacked], parameters)
         operands = (*self.initial.values(), *(self.rows[item] for item in items), *fixed)
         results = Scan(tuple(body), operands, len(states), len(items), self.length, self.reverse).results

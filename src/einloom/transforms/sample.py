@@ -8,7 +8,7 @@ from einloom.ir import graph
 from einloom.ir.expr import Expr, Load, Reduce
 from einloom.ir.graph import Formula, Node, Variable
 from einloom.ir.index import Axis, Index, indices, make_axes, next_id
-from einloom.ir.rewrite import substitute, Rewriter
+from einloom.ir.rewrite import Rewriter, substitute
 
 MAX_DEPTH = 12
 
@@ -20,7 +20,7 @@ def _pairwise(root: Node) -> set[Node]:
         layer = [source for node in layer for source in node.sources if source.size == root.size and source not in near]
         near.update(layer := list(dict.fromkeys(layer)))
     found: set[Node] = set()
-    for node in graph.topological([root], {source for node in near for source in node.sources} - near):
+    for node in graph.topological([root], {source for each in near for source in each.sources} - near):
         if node in near and isinstance(node, Formula):
             expands = node.size >= 4 * sum(source.size for source in node.sources)
             if expands if isinstance(node.expr, Reduce) else not found.isdisjoint(node.sources):

@@ -35,7 +35,9 @@ def _addends(node: Node) -> list[Node]:
         each = pending.pop()
         expr = each.expr if isinstance(each, Formula) else None
         added = expr.operands if isinstance(expr, Apply) and expr.op == "add" else ()
-        sources = [part.source for part in added if isinstance(part, Load) and part.index == indices(make_axes(each.shape))]
+        sources = [
+            part.source for part in added if isinstance(part, Load) and part.index == indices(make_axes(each.shape))
+        ]
         if len(sources) == 2 and all(source.shape == each.shape for source in sources):
             pending += sources
         else:
@@ -76,7 +78,11 @@ def pull_back_scan(
     wanted = [*real, *(place for place in range(scan.carries, len(holes)) if scan.operands[place] in active)]
     found = [each or _zeros(holes[place]) for place, each in zip(wanted, pull_back(seeds, [holes[p] for p in wanted]))]
 
-    known = {output: loop.item(result) for output, result in stacks if output in holes[: scan.carries] or is_reduction(output)}
+    known = {
+        output: loop.item(result)
+        for output, result in stacks
+        if output in holes[: scan.carries] or is_reduction(output)
+    }
     for place in range(scan.carries, len(holes)):
         known[holes[place]] = loop.item(scan.operands[place]) if place in scan.rows else scan.operands[place]
     by_place = dict(zip(wanted, graph.replace(found, known)))
@@ -105,7 +111,7 @@ def pull_back_scan(
     parts = [(place, finals[state]) for place, state in sums] + [(place, given[by_place[place]]) for place in rows]
     for place, part, inputs in afterwards:
         parts.append((place, _total(batch([part], {node: given[node] for node in inputs}, scan.length)[0])))
-    return [(scan.operands[p], graph.pointwise(lambda x: x, part, dtype=holes[p].dtype)) for p, part in parts]
+    return [(scan.operands[p], graph.convert(part, holes[p].dtype)) for p, part in parts]
 
 
 def push_forward_scan(

@@ -88,4 +88,4 @@ def scatter_sum(
         reached = (*inversion.conditions, *to.indices(conditions))
         return graph.formula(inversion.cell, ex.reduce("sum", inversion.over, [to(value)], reached), dtype)
     total = graph.scatter(graph.full(shape, 0, value.dtype), axes, index, value, conditions, accumulate=True)
-    return graph.pointwise(lambda element: element, total, dtype=dtype)
+    return graph.convert(total, dtype)

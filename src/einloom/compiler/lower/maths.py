@@ -112,6 +112,12 @@ def erf(target: Target, x: Value) -> Value:
     return (abs(x) < 1).where(small, large.apply("copysign", x))
 
 
+def normal_cdf(target: Target, x: Value) -> Value:
+    t = 4 / (abs(x) + 4)
+    tail = t * _polynomial(t - 0.5, fit.NORMAL[x.dtype.bits]) * exp(target, x * x * -0.5)
+    return (x < 0).where(tail, 1 - tail)
+
+
 def _decompose(x: Value) -> tuple[Value, Value]:
     """`e` and `f` with `x = 2**e * (1 + f)`, and `1 + f` between the square roots of 1/2 and 2."""
     bits, builder = x.dtype.bits, x.builder
@@ -236,23 +242,18 @@ def power(target: Target, x: Value, y: Value) -> Value:
     return (y.eq(0) | x.eq(1) | (size.eq(1) & abs(y).eq(math.inf))).where(1, result)
 
 
-def _random_word(target: Target, *words: Value) -> Value:
-    block, which = threefry(words[:4], words[4:8]), words[8]
-    odd = (which & 1).ne(0)
-    return (which < 2).where(odd.where(block[1], block[0]), odd.where(block[3], block[2]))
-
-
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "relu": lambda target, x: (x < 0).where(0, x),
     "exp": exp,
     "expm1": expm1,
     "tanh": tanh,
     "erf": erf,
+    "normal_cdf": normal_cdf,
     "log": log,
     "log2": log2,
     "log1p": log1p,
     "sin": lambda target, x: x.eq(0).where(x, _sine(x, 0)),
     "cos": lambda target, x: _sine(x, 1),
     "pow": power,
-    "threefry": _random_word,
+    **{f"threefry{n}": lambda target, *words, n=n: threefry(n, *words) for n in range(4)},
 }

@@ -21,13 +21,17 @@ class _NestEmitter:
         self.nest, self.builder = nest, origin.frame.builder
         parts = ex.walk(each.value for each in nest.stores)
         self.reduction = next((part for part in parts if isinstance(part, Reduce)), None)
+        self.rows: Value | None = None
         self.extents = {level.axis: level.extent for level in nest.loops + nest.over}
 
     def descend(self, depth: int, points: list[Point], varying: frozenset[Axis]) -> None:
         """`points` are the unrolled copies so far; they and their lanes differ along the axes in `varying`."""
         nest, builder = self.nest, self.builder
         if depth == len(nest.loops):
-            self.compute(points, varying)
+            if nest.transposed:
+                self.transpose(points[0])
+            else:
+                self.compute(points, varying)
             return
         if self.reduction and self.reduction.op in SELECTIONS and depth == len(nest.loops) - 1:
             Selector(nest, self.reduction, points[0]).run()
@@ -38,7 +42,9 @@ class _NestEmitter:
             lanes, varying = nest.lanes, varying | {axis}
             points = [replace(point, vector=axis, lanes=lanes) for point in points]
         width = lanes * level.unroll
-        peeled = [condition for condition in nest.peeled if axis in condition.axes and condition not in points[0].proved]
+        peeled = [
+            condition for condition in nest.peeled if axis in condition.axes and condition not in points[0].proved
+        ]
 
         def interior(at: Value) -> None:
             proved = [replace(point, proved=point.proved | set(peeled)) for point in points]
@@ -49,8 +55,23 @@ class _NestEmitter:
             tail = tail_mask(points[0], extent - at) if lanes > 1 else points[0].tail
             self.descend(depth + 1, [replace(point.moved(axis, at), tail=tail) for point in points], varying)
 
-        if nest.transposed and level is nest.loops[-1]:
-            self.block_rows(level, points[0], extent)
+        if nest.transposed and level.unroll > 1:
+            self.block_rows(depth, points[0], extent)
+        elif level.last:
+            with builder.loop(0, extent - (width - 1), width) as loop:
+                if level.interior:
+                    interior(loop.counter)
+            with builder.when(loop.end < extent):
+                *whole, partial = (copy * lanes for copy in range(level.last))
+                tail = tail_mask(points[0], extent - loop.end - partial)
+                copies = [
+                    [
+                        *(p.moved(axis, loop.end, at) for at in whole),
+                        replace(p.moved(axis, loop.end, partial), tail=tail),
+                    ]
+                    for p in points
+                ]
+                self.descend(depth + 1, [point for row in copies for point in row], varying)
         elif width == 1 or not level.interior:
             with builder.loop(0, extent, lanes) as loop:
                 edge(loop.counter)
@@ -95,19 +116,23 @@ class _NestEmitter:
         for point in points:
             point.store(self.nest.stores)
 
-    def block_rows(self, level: Level, point: Point, extent: Value) -> None:
+    def block_rows(self, depth: int, point: Point, extent: Value) -> None:
+        """The rows of a transposition, a block at a time. `self.rows` counts those of a last, short block."""
+        level = self.nest.loops[depth]
         with self.builder.loop(0, extent - (level.unroll - 1), level.unroll) as loop:
             if level.interior:
-                self.transpose(point.moved(level.axis, loop.counter))
+                self.descend(depth + 1, [point.moved(level.axis, loop.counter)], frozenset())
         if level.edges:
             with self.builder.when(loop.end < extent):
-                self.transpose(point.moved(level.axis, loop.end), extent - loop.end)
+                self.rows = extent - loop.end
+                self.descend(depth + 1, [point.moved(level.axis, loop.end)], frozenset())
+                self.rows = None
 
-    def transpose(self, first: Point, rows: Value | None = None) -> None:
-        """Copies one square block, of which only `rows` rows may exist."""
-        nest, builder, size = self.nest, self.builder, self.nest.lanes
-        (store,), row, column = nest.stores, nest.loops[-1].axis, nest.loops[-2].axis
-        assert isinstance(store.value, Load)
+    def transpose(self, first: Point) -> None:
+        """Copies one square block."""
+        nest, builder, size, rows = self.nest, self.builder, self.nest.lanes, self.rows
+        (store,), (row,), column = nest.stores, [level.axis for level in nest.loops if level.unroll > 1], nest.vector
+        assert isinstance(store.value, Load) and column is not None
         corner, last = first.at[column][0], first.first(self.extents[column]) - 1
         reader = replace(first, vector=row, tail=None, panel=0)
         if rows:
@@ -117,7 +142,9 @@ class _NestEmitter:
             at = (corner + offset).minimum(last) if first.tail else corner
             vectors.append(reader.moved(column, at, 0 if first.tail else offset).load(store.value))
         for _ in range(size.bit_length() - 1):
-            halves = [[pick for lane in range(at, at + size // 2) for pick in (lane, lane + size)] for at in (0, size // 2)]
+            halves = [
+                [pick for lane in range(at, at + size // 2) for pick in (lane, lane + size)] for at in (0, size // 2)
+            ]
             vectors = [a.shuffle(b, picks) for a, b in zip(vectors, vectors[size // 2 :]) for picks in halves]
         for offset, vector in enumerate(vectors):
             address = first.moved(row, first.at[row][0], offset).address(store.place)

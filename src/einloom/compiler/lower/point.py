@@ -123,7 +123,9 @@ class Point:
                 const += offset * scale
             elif offset:
                 parts.append(factor * offset)
-            if self.lane_step(index) is None and (inner is self.vector or (self.in_panel(inner) and isinstance(inner, Mod))):
+            if self.lane_step(index) is None and (
+                inner is self.vector or (self.in_panel(inner) and isinstance(inner, Mod))
+            ):
                 parts.append(self.lane_numbers(1, int64) * factor)
         return sorted(parts, key=lambda part: (part.lanes, part.depth)), const
 
@@ -152,9 +154,9 @@ class Point:
         assert isinstance(place.source, Pointer)
         parts, const = self.addends(place.index[0])
         address = self.frame.pointer(place.source)
-        for part in (*parts, const):
+        for part in parts:
             address = address.offset(part, place.source.dtype)
-        return address
+        return address.offset(const, place.source.dtype)
 
     def load(self, load: Load, changing: bool = False) -> Value:
         assert isinstance(load.source, Pointer)
@@ -191,7 +193,9 @@ class Point:
                 return convert(self.value(expr.operands[0]), expr.dtype, target)
             case Apply():
                 operands = [self.value(operand) for operand in expr.operands]
-                return FUNCTIONS[expr.op](target, *operands) if expr.op in FUNCTIONS else builder.apply(expr.op, *operands)
+                return (
+                    FUNCTIONS[expr.op](target, *operands) if expr.op in FUNCTIONS else builder.apply(expr.op, *operands)
+                )
             case Load():
                 return self.load(expr)
             case Const():

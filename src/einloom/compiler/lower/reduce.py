@@ -39,6 +39,13 @@ def _tree(merge: Callable[[State, State], State], states: list[State]) -> State:
     return states[0]
 
 
+def across_lanes(merge: Callable[[State, State], State], state: State) -> State:
+    while (half := state[0].lanes // 2) >= 1:
+        low, high = (tuple(part.shuffle(part, range(at, at + half)) for part in state) for at in (0, half))
+        state = merge(low, high)
+    return state
+
+
 class Reducer:
     """Emits a reduction for `points`, which differ only along the axes in `varying`."""
 
@@ -46,6 +53,7 @@ class Reducer:
         self.nest, self.reduction, self.points = nest, reduction, points
         self.builder = points[0].frame.builder
         self.merge = REDUCTIONS[reduction.op].merge
+        self.append = (nest.in_order and REDUCTIONS[reduction.op].append) or self.merge
         self.across = nest.vector in reduction.over
         self.limits: dict[Axis, list[Index]] = {level.axis: [] for level in nest.over}
         self.predicates = []
@@ -58,7 +66,9 @@ class Reducer:
             else:
                 self.predicates.append(condition)
         copies = nest.over[-1].unroll if self.across else 1
-        self.accumulators = [[[self.builder.var(part) for part in self.neutral()] for _ in range(copies)] for _ in points]
+        self.accumulators = [
+            [[self.builder.var(part) for part in self.neutral()] for _ in range(copies)] for _ in points
+        ]
         self.totals: list[Var] = []
         self.saw_nan: Var | None = None
 
@@ -91,21 +101,17 @@ class Reducer:
             self.descend(0, self.points)
         states = [(total.get(),) for total in self.totals] or [self.gathered(copies) for copies in self.accumulators]
         if self.across:
-            states = [self.across_lanes(state) for state in states]
+            states = [across_lanes(self.merge, state) for state in states]
         return [tuple(value.cast(part.dtype) for value, part in zip(state, reduction.term)) for state in states]
-
-    def across_lanes(self, state: State) -> State:
-        while (half := state[0].lanes // 2) >= 1:
-            low, high = (tuple(part.shuffle(part, range(at, at + half)) for part in state) for at in (0, half))
-            state = self.merge(low, high)
-        return state
 
     def descend(self, depth: int, points: list[Point]) -> None:
         if depth == len(self.nest.over):
             self.accumulate(points, 0)
             return
         level, builder, first = self.nest.over[depth], self.builder, points[0]
-        limits = [(each.stride(level.axis) or 0, first.first(each.without(level.axis))) for each in self.limits[level.axis]]
+        limits = [
+            (each.stride(level.axis) or 0, first.first(each.without(level.axis))) for each in self.limits[level.axis]
+        ]
         start, stop = bounds(first, level, limits)
         if level.block is None:
             self.sweep(depth, points, start, stop)
@@ -158,7 +164,7 @@ class Reducer:
                     ordered.append(unchecked[0].apply("ordered", unchecked[-1]))
                     unchecked.clear()
             else:
-                new = self.merge(old, tuple(inside.value(part) for part in reduction.term))
+                new = self.append(old, tuple(inside.value(part) for part in reduction.term))
             mask = both(test, point.tail if self.across else None)
             for variable, before, after in zip(copies[copy], old, new):
                 variable.set(mask.where(after, before) if mask else after)

@@ -10,10 +10,11 @@ from dataclasses import replace
 
 from einloom.compiler.kernel import Nest
 from einloom.compiler.lower.point import Point
-from einloom.compiler.lower.reduce import tail_mask
+from einloom.compiler.lower.reduce import across_lanes, tail_mask
 from einloom.ir.dtype import SIGNED, bool_, int64
 from einloom.ir.expr import Reduce
 from einloom.ir.loops import Value
+from einloom.ir.reduction import REDUCTIONS
 
 
 class Selector:
@@ -61,20 +62,45 @@ class Selector:
             sinking.again = moved.get()
         b.store(self.slot(here.get()), position)
 
+    def vector(self, start: Value, length: Value) -> Point:
+        point = replace(self.point.moved(self.nest.over[0].axis, start), vector=self.nest.vector, lanes=self.nest.lanes)
+        return replace(point, tail=tail_mask(point, length - start))
+
+    def floor(self, count: Value, length: Value) -> Value:
+        """A key that `count` values beat, from the best in each lane. It spares the heap most of its changes."""
+        b, lanes, dtype = self.builder, self.nest.lanes, SIGNED[self.selection.term[0].dtype.bits]
+        best = b.var(b.const(dtype.lowest, dtype, lanes))
+        with b.when(count <= lanes), b.loop(0, length, lanes) as loop:
+            vector = self.vector(loop.counter, length)
+            assert vector.tail is not None
+            best.set(vector.tail.where(best.get().maximum(self.key(vector)), best.get()))
+        keys = best.get()
+        reaching = sum((keys.shuffle(keys, [lane] * lanes) >= keys).cast(dtype) for lane in range(lanes))
+        keys = (reaching >= count.minimum(lanes).cast(dtype)).where(keys, dtype.lowest)
+        (found,) = across_lanes(REDUCTIONS["max"].merge, (keys,))
+        return found.maximum(dtype.lowest + 1) - 1
+
     def run(self) -> None:
         b, nest, top = self.builder, self.nest, self.builder.const(0)
         count, length = self.point.first(nest.loops[-1].extent), self.point.first(nest.over[0].extent)
         with b.loop(0, count) as loop:
             self.sink(count - 1 - loop.counter, count - 1 - loop.counter, count)
-        bar = b.var(self.key_at(self.held(top)))
+        floor = self.floor(count, length)
+
+        def bar() -> Value:
+            return self.key_at(self.held(top)).maximum(floor)
+
+        needed = b.var(bar())
         with b.loop(count, length, nest.lanes) as loop:
-            vector = replace(self.point.moved(nest.over[0].axis, loop.counter), vector=nest.vector, lanes=nest.lanes)
-            vector.tail = tail_mask(vector, length - loop.counter)
-            promising = ((self.key(vector) > bar.get()) & vector.tail).any()
-            with b.when(promising), b.loop(loop.counter, (loop.counter + nest.lanes).minimum(length)) as each:
-                with b.when(self.key_at(each.counter) > bar.get()):
-                    self.sink(each.counter, top, count)
-                    bar.set(self.key_at(self.held(top)))
+            vector = self.vector(loop.counter, length)
+            hits = b.var(((self.key(vector) > needed.get()) & vector.tail).lane_bits())
+            with b.when(hits.get().ne(0)), b.repeat() as each:
+                position = loop.counter + hits.get().apply("trailing_zeros")
+                with b.when(self.key_at(position) > needed.get()):
+                    self.sink(position, top, count)
+                    needed.set(bar())
+                hits.set(hits.get() & (hits.get() - 1))
+                each.again = hits.get().ne(0)
         with b.loop(1, count) as loop:
             last = count - loop.counter
             position = self.held(last)
