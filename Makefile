@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test bench clean
+.PHONY: demo test conformance bench clean
 
 # The demo has an environment of its own, so that it never installs PyTorch.
 .venv-demo/ready: pyproject.toml
@@ -22,6 +22,9 @@ test: .venv/test.ready
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 	.venv/bin/pytest -q $(ARGS)
+
+conformance: .venv/test.ready
+	.venv/bin/python -m conformance $(ARGS)
 
 # Settings that pin OpenBLAS to an older CPU would slow NumPy, and flatter the ratios.
 bench: .venv/bench.ready

@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -33,15 +34,22 @@ class Case:
         return [each(rng) if callable(each) else rng.standard_normal(each, np.float32) for each in self.inputs]
 
 
-def einloom(function, compiled=True):
-    """`function` takes the library, and then tensors."""
+@dataclass
+class Formula:
+    bind: Callable
 
+
+def _in(lib, function):
+    """`function` takes the library and then tensors. A `Formula` is given the library beforehand, so it costs no call."""
+    return function.bind(lib) if isinstance(function, Formula) else partial(function, lib)
+
+
+def einloom(function, compiled=True):
     def runner(*arrays):
         import einloom as el
 
-        tensors = [el.tensor(array) for array in arrays]
-        call = el.jit(lambda *args: function(el, *args)) if compiled else None
-        return (lambda: call(*tensors)) if compiled else (lambda: function(el, *tensors))
+        call = _in(el, function)
+        return partial(el.jit(call) if compiled else call, *map(el.tensor, arrays))
 
     return runner
 
@@ -55,12 +63,11 @@ def torch(function, compiled=False):
     def runner(*arrays):
         import torch
 
-        tensors = [torch.tensor(array) for array in arrays]
-        if not compiled:
-            return lambda: function(torch, *tensors)
-        torch.compiler.reset()
-        call = torch.compile(lambda *args: function(torch, *args), dynamic=False)
-        return lambda: call(*tensors)
+        call = _in(torch, function)
+        if compiled:
+            torch.compiler.reset()
+            call = torch.compile(call, dynamic=False)
+        return partial(call, *map(torch.tensor, arrays))
 
     return runner
 
@@ -69,10 +76,10 @@ def jax(function):
     def runner(*arrays):
         import jax
 
-        values, call = [jax.numpy.asarray(array) for array in arrays], jax.jit(lambda *args: function(jax, *args))
-        if isinstance(call(*values), jax.Array):
-            return lambda: call(*values).block_until_ready()
-        return lambda: jax.block_until_ready(call(*values))
+        call = partial(jax.jit(_in(jax, function)), *map(jax.numpy.asarray, arrays))
+        if isinstance(call(), jax.Array):
+            return lambda: call().block_until_ready()
+        return lambda: jax.block_until_ready(call())
 
     return runner
 

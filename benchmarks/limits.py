@@ -49,9 +49,13 @@ def _elements_per_second(reads, length, total):
     return threads * len(parts[0]) * rounds / min(times)
 
 
-@cache
+_peaks = []
+
+
 def flops():
-    return 2 * _elements_per_second(False, 1 << 20, 4 << 30)
+    """Measured again at each call: a neighbour on the machine can only lower one reading, never raise it."""
+    _peaks.append(2 * _elements_per_second(False, 1 << 20, 2 << 30))
+    return max(_peaks)
 
 
 @cache

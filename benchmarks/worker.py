@@ -1,5 +1,6 @@
 """One library's process. It prepares a case, hands back the result, and times it on request."""
 
+import os
 import statistics
 import time
 import traceback
@@ -33,6 +34,7 @@ def _seconds(call, budget):
 
 def serve(pipe, seed):
     warnings.simplefilter("ignore")
+    os.environ["JAX_CPU_ENABLE_ASYNC_DISPATCH"] = "0"  # handing each call to another thread only adds to its time
     cases, calls = {case.name: case for case in all_cases(seed)}, {}
     while request := pipe.recv():
         action, name, runner = request
@@ -44,6 +46,6 @@ def serve(pipe, seed):
                 results = [] if case.measured else [array for _ in range(case.calls) for array in _arrays(call())]
                 pipe.send(list(map(case.summary, results)))
             else:
-                pipe.send(calls[name, runner]() if case.measured else _seconds(calls[name, runner], 0.25))
+                pipe.send(calls[name, runner]() if case.measured else _seconds(calls[name, runner], 0.15))
         except Exception:
             pipe.send(RuntimeError(traceback.format_exc(limit=-3)))

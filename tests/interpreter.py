@@ -4,7 +4,7 @@ import numpy as np
 
 from einloom.ir import graph
 from einloom.ir.expr import Apply, Const, Guard, Load, Position
-from einloom.ir.graph import Formula, Input, Result, Scan, Scatter, Variable
+from einloom.ir.graph import Formula, Host, Input, Result, Scan, Scatter, Variable
 from einloom.ir.index import Axis, Clamp, Div, Mod
 from einloom.ir.reduction import SELECTIONS, identity
 from einloom.ir.scalar import OPS
@@ -105,6 +105,9 @@ def interpret(outputs, inputs):
         for node in graph.topological(outputs):
             if isinstance(node, Scan):
                 values[node] = _scan(node, values)
+            elif isinstance(node, Host):
+                values[node] = np.empty(node.shape, node.dtype.numpy)
+                node.function(values[node.operand], values[node], *node.options)
             elif isinstance(node, Result):
                 values[node] = values[node.scan][node.place]
             elif isinstance(node, Variable):

@@ -18,6 +18,37 @@ def pooled(function, *args, **kwargs):
 
 
 CASES = [
+    (el.norm, [3e20, 4e20], 5e20),
+    (el.norm, [3e-25, 4e-25], 5e-25),
+    (el.grad(el.norm), [3e20, 4e20], [0.6, 0.8]),
+    (lambda x: (x.double() * 1e280).norm() * 1e-280, [3e20, 4e20], 5e20),
+    (lambda x: x.norm(3), [3e20, 4e20, 5e20], 6e20),
+    (lambda x: el.dist(x, -x), [3e20, 4e20], 1e21),
+    (lambda x: el.hypot(x[0], x[1]), [3e20, 4e20], 5e20),
+    (lambda x: el.cdist(x[None], x[None] * 0), [3e20, 4e20], [[5e20]]),
+    (lambda x: el.cdist(x[None], x[None] * 0), [3e-25, 4e-25], [[5e-25]]),
+    (lambda x: el.renorm(x[None], 2, 0, 5), [3e20, 4e20], [[3, 4]]),
+    (lambda x: F.rms_norm(x, 2), [3e20, -3e20], [1, -1]),
+    (lambda x: F.layer_norm(x, 2), [3e20, -3e20], [1, -1]),
+    (lambda x: x.std(correction=0), [3e20, -3e20], 3e20),
+    (lambda x: el.cdist(x[:26, None], x[26:, None]), [10000] * 26 + [10001, 10000], [[1, 0]] * 26),
+    (lambda x: F.batch_norm(x[:, None], None, None, training=True), [1234567] * 3, [[0]] * 3),
+    (lambda x: F.layer_norm(x, 3), [1234567] * 3, [0] * 3),
+    (el.grad(el.norm), [0, 0], [0, 0]),
+    (summed_gradient(lambda x: el.cdist(x[None], x[None].detach())), [1, 2], [0, 0]),
+    (el.median, [2, nan, 7, 1], nan),
+    (lambda x: x.median(0).values, [2, nan, 7, 1], nan),
+    (pooled(F.adaptive_max_pool1d, 2), [2, 7, nan], [7, nan]),
+    (lambda x: el.fmax(x, x.flip(0)), [2, nan], [2, 2]),
+    (lambda x: F.interpolate(x[None, None], scale_factor=2.25)[0, 0], [0, 1, 2], [0, 0, 0, 1, 1, 2]),
+    (lambda x: F.interpolate(x[None, None, None], scale_factor=(1, 2.25)).flatten(), [0, 1, 2], [0, 0, 0, 1, 1, 2]),
+    (summed_gradient(lambda x: F.interpolate(x[None, None], scale_factor=2.25)), [0, 1, 2], [3, 2, 1]),
+    (
+        lambda x: el.stack([F.mish(x), F.hardswish(x), F.softsign(x), F.elu(x)]),
+        [-inf, inf],
+        [[0, inf], [0, inf], [-1, 1], [-1, inf]],
+    ),
+    (lambda x: F.binary_cross_entropy_with_logits(x, (x > 0).float()), [-inf, inf], 0),
     (F.gelu, [inf, -inf], [inf, 0]),
     (lambda x: F.gelu(x, approximate="tanh"), [inf, -inf, 1e30], [inf, 0, 1e30]),
     (summed_gradient(F.gelu), [inf, -inf], [1, 0]),
@@ -65,6 +96,12 @@ def test_long_sums_stay_accurate(shape):
     x, dims = el.full(shape, 0.1), [dim for dim, size in enumerate(shape) if size > 3]
     np.testing.assert_allclose(x.sum(dims), 1e5, rtol=1e-6)
     np.testing.assert_allclose(el.jit(lambda x: (x * x).sum(dims).sqrt())(x), 100, rtol=1e-6)
+    np.testing.assert_allclose([x.norm(2, dims), x.norm(1, dims) / 1000], 100, rtol=1e-6)
+
+
+def test_there_is_no_median_of_no_integers():
+    with pytest.raises(ValueError, match="no median"):
+        el.zeros(0, dtype=el.int32).median()
 
 
 def test_half_types_accumulate_in_float32():

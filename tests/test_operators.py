@@ -62,6 +62,61 @@ CASES = [
     ("a.index_add(0, lib.asarray(LABELS[[0, 1, 4]]), b, alpha=2)", (3, 4), (3, 4)),
     ("a.topk(3, 1).values + a.topk(3, 1, largest=False).indices + a.topk(1, 1)[0]", (3, 50)),
     ("a.cumsum(1) + a.cumprod(0) + a.logcumsumexp(1) + a.cummax(1).values + a.cummin(0).indices", (3, 5)),
+    (
+        "a.tan() + a.atan() + a.atan2(b) + a.sinh() + a.cosh() + a.asinh() + a.exp2() + a.erfc() + a.hypot(b)",
+        (9,),
+        (9,),
+    ),
+    ("(a.tanh() / 2).asin() + (a.tanh() / 2).acos() + (a.tanh() / 2).atanh() + (a * a + 2).acosh()", (9,)),
+    ("a.frexp()[0] + a.lerp(b, b) + a.xlogy(b * b) + a.sigmoid().logit() + (a * a).log10() + a.fmax(b)", (9,), (9,)),
+    ("F.elu(a) + F.celu(a, 2) + F.selu(a) + F.mish(a) + F.logsigmoid(a) + F.hardswish(a * 3) + F.softsign(a)", (20,)),
+    ("F.glu(a) + (F.hardsigmoid(a * 3) + F.hardtanh(a) + F.softshrink(a) + F.prelu(a, b))[:, :3]", (4, 6), (6,)),
+    ("F.huber_loss(a, b) + F.smooth_l1_loss(a, b, beta=0.7) + F.soft_margin_loss(a, b.detach().sign())", (9,), (9,)),
+    (
+        "F.binary_cross_entropy_with_logits(a, b.sigmoid()) + F.kl_div(a, b, reduction='sum', log_target=True)",
+        (9,),
+        (9,),
+    ),
+    ("a.norm(dim=1) + a.norm(1, 1) + a.norm(2.5, 1) + a.renorm(2, 0, 1.5).sum(1) + lib.var_mean(a, 1)[1]", (4, 5)),
+    ("a.norm('nuc') + a.T.norm('nuc') ** 2 + a[:, :4].norm('nuc')", (4, 5)),
+    ("lib.cdist(a, b) + lib.cdist(a, b, 1.5) + F.pdist(a).sum()", (4, 3), (5, 3)),
+    ("a.sort(1)[0] + a.median(0)[0] * a.median() + a.argsort(0)", (4, 5)),
+    (
+        "F.batch_norm(a, None, None, b, b, True) + F.group_norm(a, 2, b) + F.layer_norm(a, (3,)) * F.rms_norm(a, (4, 3), eps=0.1)",
+        (2, 4, 3),
+        (4,),
+    ),
+    (
+        "F.conv_transpose2d(a, b, c, stride=(2, 1), padding=1, output_padding=(1, 0), groups=2)",
+        (2, 4, 3, 4),
+        (4, 3, 3, 2),
+        (6,),
+    ),
+    ("F.adaptive_avg_pool2d(a, (3, 4)) + F.adaptive_max_pool2d(a, (3, 4))", (2, 5, 7)),
+    ("F.max_unpool2d(*F.max_pool2d(a, 2, return_indices=True), 2)", (2, 4, 6)),
+    (
+        "F.pad(a, (2, 1, -1, 2), 'reflect') + F.pad(a, (1, 2, 0, 1), 'replicate') * F.pad(a, (3, 0, 1, 0), 'circular')",
+        (2, 4, 5),
+    ),
+    (
+        "F.interpolate(a, (7, 3), mode='bicubic') + F.interpolate(a, (7, 3)) * F.interpolate(a, (7, 3), mode='bilinear', antialias=True)",
+        (1, 2, 4, 5),
+    ),
+    (
+        "a.roll((1, -2), (0, 1)).rot90().repeat(1, 2).repeat_interleave(2, 0).tril(1) + F.pixel_shuffle(b, 2)",
+        (4, 5),
+        (4, 5, 4),
+    ),
+    (
+        "a.scatter_add(1, lib.asarray(LABELS[None, :2]), b).masked_scatter(a > 0, b) + a.index_fill(0, lib.asarray(LABELS[:1]), 2)",
+        (3, 4),
+        (4, 4),
+    ),
+    (
+        "lib.select_scatter(a, b, 0, 1) * lib.addmm(b, a, a.T @ a, beta=2) + F.embedding(lib.asarray(LABELS[[0, 1, 4]]), a)",
+        (3, 4),
+        (4,),
+    ),
     ("a.cumsum(0) + a.logcumsumexp(0) + a.cummax(0).indices", (300,)),
 ]
 

@@ -31,6 +31,7 @@ FITS = {
         6,
     ),
     "TANH": ("(tanh(x) - x) / x**3, in x**2", of_square(lambda x: (mp.tanh(x) - x) / x**3), (0, 0.625**2), 6, 12),
+    "ATAN": ("(atan(x) - x) / x**3, in x**2", of_square(lambda x: (mp.atan(x) - x) / x**3), (0, 1), 10, 22),
     "ERF": ("erf(x) / x - 1, in x**2", of_square(lambda x: mp.erf(x) / x - 1), (0, 1), 7, 13),
     "ERFC": (
         "erfc(x) exp(x**2), in 1 / x - 0.5",

@@ -1,103 +1,162 @@
-"""Single operators and short chains, small and large: under `jit`, eagerly, on NumPy arrays, and as gradients."""
+"""Every family of operators, forward and gradient, small and large."""
 
 from functools import partial
 
 import numpy as np
 
-from benchmarks.case import Case, einloom, jax, torch
+from benchmarks.case import Case, Formula, einloom, jax, torch
+
+# Name, operands, the formula for einloom and PyTorch, and for JAX where it has the operator. A formula that starts
+# with ! has no gradient. In the operands, m is a matrix, t its transpose, v a row of it, i indexes its rows, k is a
+# matrix of small integers, p a set of points, x a batch of images, w and d their full and depthwise filters, and c one value a channel.
+FORMULAS = [
+    ("pointwise/add", "m m", "a + b", "a + b"),
+    ("pointwise/add-transposed", "m t", "a + b.T", "a + b.T"),
+    ("pointwise/where", "m m", "lib.where(a > 0, a, b)", "jnp.where(a > 0, a, b)"),
+    ("pointwise/exp", "m", "a.exp()", "jnp.exp(a)"),
+    ("pointwise/bits", "k k", "!(a << 2) ^ b", "(a << 2) ^ b"),
+    ("activation/gelu", "m", "F.gelu(a)", "lib.nn.gelu(a, approximate=False)"),
+    ("activation/softplus", "m", "F.softplus(a)", "lib.nn.softplus(a)"),
+    ("activation/elu", "m", "F.elu(a)", "lib.nn.elu(a)"),
+    ("activation/softmax", "m", "a.softmax(1)", "lib.nn.softmax(a)"),
+    ("reduce/sum", "m", "a.sum()", "a.sum()"),
+    ("reduce/sum-rows", "m", "a.sum(1)", "a.sum(1)"),
+    ("reduce/sum-columns", "m", "a.sum(0)", "a.sum(0)"),
+    ("reduce/var-rows", "m", "a.var(1)", "a.var(1, ddof=1)"),
+    ("reduce/var-columns", "m", "a.var(0)", "a.var(0, ddof=1)"),
+    ("reduce/norm", "m", "a.norm()", "jnp.linalg.norm(a)"),
+    ("reduce/argmax", "m", "!a.argmax(1)", "a.argmax(1)"),
+    ("reduce/median", "m", "a.median(1).values", None),
+    ("reduce/topk", "m", "a.topk(10).values", "lib.lax.top_k(a, 10)[0]"),
+    ("reduce/cumsum", "m", "a.cumsum(1)", "a.cumsum(1)"),
+    ("loss/huber", "m m", "F.huber_loss(a, b)", None),
+    (
+        "loss/soft-margin",
+        "m m",
+        "F.soft_margin_loss(a, b.detach())",
+        "lib.nn.softplus(-a * lib.lax.stop_gradient(b)).mean()",
+    ),
+    (
+        "loss/cross-entropy",
+        "t i",
+        "F.cross_entropy(a, b)",
+        "-jnp.take_along_axis(lib.nn.log_softmax(a), b[:, None], 1).mean()",
+    ),
+    (
+        "pool/max",
+        "x",
+        "F.max_pool2d(a, 2)",
+        "lib.lax.reduce_window(a, -np.inf, lib.lax.max, *[(1, 1, 2, 2)] * 2, 'VALID')",
+    ),
+    ("pool/average", "x", "F.avg_pool2d(a, 3, 2, 1)", None),
+    ("pool/adaptive", "x", "F.adaptive_avg_pool2d(a, (6, 11))", None),
+    ("pad/reflect", "x", "F.pad(a, (2, 2, 2, 2), 'reflect')", "jnp.pad(a, [(0, 0)] * 2 + [(2, 2)] * 2, 'reflect')"),
+    ("pad/constant", "x", "F.pad(a, (1, 1, 1, 1))", "jnp.pad(a, [(0, 0)] * 2 + [(1, 1)] * 2)"),
+    ("resample/bilinear", "x", "F.interpolate(a, scale_factor=1.5, mode='bilinear')", None),
+    ("resample/bicubic", "x", "F.interpolate(a, scale_factor=1.5, mode='bicubic')", None),
+    ("resample/nearest", "x", "F.interpolate(a, scale_factor=2)", "a.repeat(2, 2).repeat(2, 3)"),
+    ("norm/batch", "x c", "F.batch_norm(a, None, None, b, b, True).relu()", None),
+    ("norm/layer", "m v", "F.layer_norm(a, b.shape, b, b)", "lib.nn.standardize(a) * b + b"),
+    ("conv/3x3", "x w", "F.conv2d(a, b, padding=1)", "lib.lax.conv(a, b, (1, 1), 'SAME')"),
+    ("conv/strided", "x w", "F.conv2d(a, b, stride=2)", "lib.lax.conv(a, b, (2, 2), 'VALID')"),
+    ("conv/depthwise", "x d", "F.conv2d(a, b, padding=1, groups=len(b))", None),
+    ("conv/transposed", "x w", "F.conv_transpose2d(a[:, :, :20, :20], b, stride=2)", None),
+    ("distance/cdist", "p p", "lib.cdist(a, b)", "jnp.sqrt(((a[:, None] - b) ** 2).sum(-1))"),
+    ("distance/pdist", "p", "F.pdist(a)", None),
+    ("linalg/matvec", "m v", "a @ b", "a @ b"),
+    ("linalg/addmm", "p p", "lib.addmm(a[:, 0], a, b.T)", "a[:, 0] + a @ b.T"),
+    ("linalg/nuclear", "p", "a.norm('nuc')", "jnp.linalg.norm(a, 'nuc')"),
+    ("shape/flip", "m", "a.flip(0, 1)", "a[::-1, ::-1]"),
+    ("shape/roll", "m", "a.roll((3, 5), (0, 1))", "jnp.roll(a, (3, 5), (0, 1))"),
+    ("shape/pixel-shuffle", "x", "F.pixel_shuffle(a, 2)", None),
+    ("shape/cat", "m m", "lib.cat([a, b], 1)", "jnp.concatenate([a, b], 1)"),
+    ("index/select", "m i", "a.index_select(0, b)", "a[b]"),
+    ("index/fill", "m i", "a.index_fill(0, b[:20], 1.0)", "a.at[b[:20]].set(1.0)"),
+    ("index/masked-fill", "m", "a.masked_fill(a > 1, 0.0)", "jnp.where(a > 1, 0, a)"),
+    ("index/sort", "m", "a.sort(1).values", None),
+    ("unique/values", "k", "!lib.unique(a, return_counts=True)", None),
+    ("create/zeros", "m", "!lib.zeros_like(a)", "jnp.zeros_like(a)"),
+    ("storage/clone", "m", "!a.clone()", None),
+    ("storage/to-half", "m", "!a.to(lib.float16)", "a.astype('float16')"),
+    ("storage/channels-last", "x", "!a.clone(memory_format=lib.channels_last)", None),
+]
+EAGER_ONLY = ("unique/",)  # the size of the result depends on the data
 
 
-def _jax_conv(lib, x, w, stride=1, groups=1):
-    return lib.lax.conv_general_dilated(x, w, (stride,) * 2, [(1, 1)] * 2, feature_group_count=groups)
+def _operands(rng, large):
+    def size(big, small):
+        return int(rng.integers(*(big if large else small)))
+
+    rows, columns, side = size((1300, 1600), (30, 50)), size((1300, 1600), (70, 130)), size((45, 56), (13, 16))
+    batch, channels = size((12, 20), (2, 3)), 4 * size((10, 15), (3, 4))
+    return {
+        "m": (rows, columns),
+        "t": (columns, rows),
+        "v": (columns,),
+        "p": (size((900, 1100), (30, 50)), size((50, 80), (10, 20))),
+        "i": lambda rng: rng.integers(0, rows, columns),
+        "k": lambda rng: rng.integers(0, 1000, (rows, columns), np.int32),
+        "x": (batch, channels, side, side),
+        "w": (channels, channels, 3, 3),
+        "d": (channels, 1, 3, 3),
+        "c": (channels,),
+    }
 
 
-def _conv(lib, x, w, **options):
-    return lib.nn.functional.conv2d(x, w, padding=1, **options)
+def _bound(source, count):
+    def bind(lib):
+        names = {"lib": lib, "np": np, "F": getattr(lib.nn, "functional", None), "jnp": getattr(lib, "numpy", None)}
+        return eval(f"lambda {', '.join('ab'[:count])}: {source.removeprefix('!')}", names)
+
+    return Formula(bind)
 
 
-def _jax_pool(lib, x):
-    return lib.lax.reduce_window(x, -np.inf, lib.lax.max, (1, 1, 2, 2), (1, 1, 2, 2), "VALID")
+def _gradient(bound, places, eager=False):
+    """The gradient of the sum of squares, by the floating-point operands."""
+
+    def bind(lib):
+        function = bound.bind(lib)
+
+        def loss(*operands):
+            return (function(*operands) ** 2).sum()
+
+        def with_autograd(*operands):
+            leaves = [each.detach().requires_grad_() if n in places else each for n, each in enumerate(operands)]
+            return lib.autograd.grad(loss(*leaves), [leaves[n] for n in places], materialize_grads=True)
+
+        return with_autograd if eager else getattr(lib, "func", lib).grad(loss, places)
+
+    return Formula(bind)
 
 
-def _formulas(rng, large):
-    """A name, the formula for einloom and PyTorch, the one for JAX, and the operands' shapes."""
-    rows, columns = (int(rng.integers(*bounds)) for bounds in (((1300, 1600),) * 2 if large else ((30, 50), (70, 130))))
-    matrix = (rows, columns)
-    batch, channels, side = (
-        (int(rng.integers(*bounds)) for bounds in ((12, 20), (40, 60), (45, 56))) if large else (2, 12, 14)
-    )
-    images = (batch, channels, side, side)
-    yield "add", lambda lib, a, b: a + b, None, matrix, matrix
-    yield "add-transposed", lambda lib, a, b: a + b.T, None, matrix, matrix[::-1]
-    yield "exp", lambda lib, a: a.exp(), lambda lib, a: lib.numpy.exp(a), matrix
-    yield "gelu", lambda lib, a: lib.nn.functional.gelu(a), lambda lib, a: lib.nn.gelu(a, approximate=False), matrix
-    yield "sum", lambda lib, a: (a * a).sum(), None, matrix
-    yield "sum-rows", lambda lib, a: a.sum(1), None, matrix
-    yield "sum-columns", lambda lib, a: a.sum(0), None, matrix
-    yield "var-rows", lambda lib, a: a.var(1, correction=0), lambda lib, a: a.var(1), matrix
-    yield "argmax", lambda lib, a: a.argmax(1), None, matrix
-    yield "topk", lambda lib, a: a.topk(10)[0], lambda lib, a: lib.lax.top_k(a, 10)[0], matrix
-    yield "cumsum", lambda lib, a: a.cumsum(1), None, matrix
-    yield "softmax", lambda lib, a: a.softmax(1), lambda lib, a: lib.nn.softmax(a), matrix
-    yield "matvec", lambda lib, a, b: a @ b, None, matrix, (columns,)
-    yield "conv", _conv, _jax_conv, images, (channels + 3, channels, 3, 3)
-    yield "conv-strided", partial(_conv, stride=2), partial(_jax_conv, stride=2), images, (channels + 3, channels, 3, 3)
-    yield (
-        "conv-depthwise",
-        partial(_conv, groups=channels),
-        partial(_jax_conv, groups=channels),
-        images,
-        (channels, 1, 3, 3),
-    )
-    yield "max-pool", lambda lib, x: lib.nn.functional.max_pool2d(x, 2), _jax_pool, images
-
-
-def _squared_gradient(function):
-    def gradient(lib, *operands):
-        if lib.__name__ == "torch":
-            operands = [each.detach().requires_grad_() for each in operands]
-            return lib.autograd.grad((function(lib, *operands) ** 2).sum(), operands)
-        return lib.grad(lambda *operands: (function(lib, *operands) ** 2).sum(), tuple(range(len(operands))))(*operands)
-
-    return gradient
-
-
-def _torch_compiled_gradient(function):
-    def gradient(lib, *operands):
-        return lib.func.grad(lambda *operands: (function(lib, *operands) ** 2).sum(), tuple(range(len(operands))))(
-            *operands
-        )
-
-    return torch(gradient, compiled=True)
-
-
-def _on_arrays(function):
+def _on_arrays(bound):
     def runner(*arrays):
         import einloom as el
 
-        return partial(el.jit(partial(function, el)), *arrays)
+        return partial(el.jit(bound.bind(el)), *arrays)
 
     return runner
 
 
 def cases(rng):
     for size in ("small", "large"):
-        for name, function, in_jax, *shapes in _formulas(rng, size == "large"):
-            nbytes = 4 * sum(map(np.prod, shapes))
-            runners = {
-                "einloom": einloom(function),
-                "einloom eager": einloom(function, compiled=False),
-                "einloom numpy": _on_arrays(function),
-                "torch": torch(function),
-                "torch.compile": torch(function, compiled=True),
-                "jax": jax(in_jax or function),
-            }
-            yield Case(f"operator/{name}-{size}", 0.9, tuple(shapes), runners, nbytes=nbytes)
-            if name in ("gelu", "softmax", "conv", "conv-strided", "max-pool"):
+        kinds = _operands(rng, size == "large")
+        for name, letters, source, in_jax in FORMULAS:
+            inputs = tuple(kinds[letter] for letter in letters.split())
+            ours, theirs = (each and _bound(each, len(inputs)) for each in (source, in_jax))
+            nbytes = 4 * sum(np.prod(each) for each in inputs if not callable(each))
+            runners = {"einloom": einloom(ours, compiled=False), "torch": torch(ours)}
+            if not name.startswith(EAGER_ONLY):
+                runners |= {"einloom eager": runners["einloom"], "einloom": einloom(ours)}
+                runners["torch.compile"] = torch(ours, compiled=True)
+            if name.startswith("pointwise/exp"):
+                runners["einloom numpy"] = _on_arrays(ours)
+            yield Case(f"{name}-{size}", 0.9, inputs, runners | ({"jax": jax(theirs)} if theirs else {}), nbytes=nbytes)
+            if not source.startswith("!"):
+                places = tuple(n for n, each in enumerate(inputs) if not callable(each))
                 runners = {
-                    "einloom": einloom(_squared_gradient(function)),
-                    "torch": torch(_squared_gradient(function)),
-                    "torch.compile": _torch_compiled_gradient(function),
-                    "jax": jax(_squared_gradient(in_jax)),
-                }
-                yield Case(f"gradient/{name}-{size}", 0.9, tuple(shapes), runners, nbytes=nbytes)
+                    "einloom": einloom(_gradient(ours, places)),
+                    "torch": torch(_gradient(ours, places, eager=True)),
+                    "torch.compile": torch(_gradient(ours, places), compiled=True),
+                } | ({"jax": jax(_gradient(theirs, places))} if theirs else {})
+                yield Case(f"{name}-gradient-{size}", 0.9, inputs, runners, nbytes=2 * nbytes, tolerance=1e-3)

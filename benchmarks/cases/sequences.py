@@ -1,4 +1,7 @@
-"""Scans: the CRF of examples/crf.py."""
+"""Scans: recurrent layers, and the CRF of examples/crf.py."""
+
+import importlib
+import itertools
 
 import numpy as np
 
@@ -74,7 +77,34 @@ def _viterbi(lib, emissions, transitions):
     return lib.numpy.concatenate([path, final.argmax(1)[None]]), final.max(1)
 
 
+def _recurrent(name, gradient):
+    """A layer with weights from the inputs, forward or with the gradient of its outputs' sum of squares."""
+
+    def runner(library):
+        def prepare(x, *weights):
+            lib = importlib.import_module(library)
+            layer, x = getattr(lib.nn, name)(x.shape[-1], weights[1].shape[1]), lib.tensor(x)
+            layer.load_state_dict(dict(zip(layer.state_dict(), (lib.tensor(each / 10) for each in weights))))
+            if library == "einloom":
+                grad = lib.grad(lambda layer: (layer(x)[0] ** 2).sum())
+                return lib.jit(lambda: list(grad(layer).values()) if gradient else layer(x)[0])
+            if gradient:
+                return lambda: lib.autograd.grad((layer(x)[0] ** 2).sum(), list(layer.parameters()))
+            return lib.no_grad()(lambda: layer(x)[0])
+
+        return prepare
+
+    return {library: runner(library) for library in ("einloom", "torch")}
+
+
 def cases(rng):
+    for size, bounds in (("small", (8, 20)), ("large", (100, 200))):
+        steps, batch, width = (int(rng.integers(*bounds)) // share for share in (2, 4, 1))
+        for (name, gates), gradient in itertools.product((("LSTM", 4), ("GRU", 3)), (False, True)):
+            shapes = (steps, batch, width), *[(gates * width, width)] * 2, *[(gates * width,)] * 2
+            flops = (12 if gradient else 4) * steps * batch * gates * width**2
+            case = f"rnn/{name.lower()}{'-gradient' * gradient}-{size}"
+            yield Case(case, 0.9, shapes, _recurrent(name, gradient), flops, tolerance=1e-3)
     for name, in_jax in {"log_partition": _log_partition, "marginals": _marginals, "viterbi": _viterbi}.items():
         runners = {"einloom": example("crf", name), **_torch_runners(name), "jax": jax(in_jax)}
         yield Case(f"crf/{name}", 3, ((STEPS, BATCH, TAGS), _transitions), runners, tolerance=1e-3)

@@ -1,5 +1,6 @@
 """Tensors as index formulas: differentiated, fused and compiled to machine code through LLVM."""
 
+from einloom import aten as aten
 from einloom import nn as nn
 from einloom import optim as optim
 from einloom import random as random
@@ -15,6 +16,7 @@ from einloom.core.explain import label as label
 from einloom.core.formula import broadcast_shapes as broadcast_shapes
 from einloom.core.formula import result_type as result_type
 from einloom.core.jit import jit as jit
+from einloom.core.layout import MemoryFormat as memory_format
 from einloom.core.tensor import Tensor as Tensor
 from einloom.core.tensor import TraceError as TraceError
 from einloom.ir import dtype as _dtypes
@@ -30,9 +32,19 @@ from einloom.ops.gather import *
 from einloom.ops.join import *
 from einloom.ops.linalg import *
 from einloom.ops.logic import *
+from einloom.ops.norm import *
+from einloom.ops.normalise import *
 from einloom.ops.pointwise import *
 from einloom.ops.random import *
 from einloom.ops.reduce import *
+from einloom.ops.samplers import *
+from einloom.ops.scatter import *
+from einloom.ops.shuffle import *
+from einloom.ops.softmax import *
+from einloom.ops.sort import *
+from einloom.ops.special import *
+from einloom.ops.statistics import *
+from einloom.ops.storage import *
 from einloom.ops.view import *
 from einloom.runtime.cache import cache_info as cache_info
 from einloom.runtime.threads import get_num_threads as get_num_threads
@@ -46,3 +58,5 @@ uint8, uint32, uint64 = _dtypes.uint8, _dtypes.uint32, _dtypes.uint64
 int8, int16, int32, int64 = _dtypes.int8, _dtypes.int16, _dtypes.int32, _dtypes.int64
 float16, bfloat16, float32, float64 = _dtypes.float16, _dtypes.bfloat16, _dtypes.float32, _dtypes.float64
 half, float, double, int, long = float16, float32, float64, int32, int64
+contiguous_format, preserve_format, channels_last, channels_last_3d = memory_format
+clip, multiply, divide = clamp, mul, div

@@ -9,13 +9,13 @@ from einloom.compiler.group import Unit
 from einloom.compiler.lift import lift
 from einloom.compiler.localise import Tiled, localise
 from einloom.compiler.memory import pack
-from einloom.compiler.plan import Carry, Check, Cursor, Launch, Place, Plan, Repeat
+from einloom.compiler.plan import Carry, Check, Cursor, HostCall, Launch, Place, Plan, Repeat
 from einloom.compiler.schedule import choose_schedule
-from einloom.compiler.stage import Iteration, Program, nbytes, new_buffer
+from einloom.compiler.stage import Opaque, Program, nbytes, new_buffer
 from einloom.compiler.target import Target
 from einloom.compiler.tiling import Group, alone
 from einloom.ir.dtype import uint8
-from einloom.ir.graph import Node, Scan
+from einloom.ir.graph import Host, Node, Scan
 
 Locate = Callable[[Node], Place]
 
@@ -26,7 +26,7 @@ class _Pending:
 
     sizes: dict[Node, int]
     scratch: int
-    build: Callable[[Locate], Launch | Check | Repeat]
+    build: Callable[[Locate], Launch | Check | HostCall | Repeat]
 
 
 def _scratch_offsets(tiled: Tiled) -> tuple[dict[Node, int], int]:
@@ -51,8 +51,8 @@ def _launches(group: Group, program: Program, outside: set[Node], target: Target
         yield from _launches(alone(stage, choose_schedule(stage, program.strides, target)), program, outside, target)
 
 
-def _repeat(step: Iteration, body: Plan) -> _Pending:
-    scan, carries = step.scan, step.scan.carries
+def _repeat(step: Opaque, scan: Scan, body: Plan) -> _Pending:
+    carries = scan.carries
     spares = [new_buffer(node.shape, node.dtype) for node in step.writes[:carries]]
     arena = new_buffer([body.arena], uint8)
 
@@ -73,6 +73,10 @@ def _repeat(step: Iteration, body: Plan) -> _Pending:
     return _Pending({node: nbytes(node) for node in (*step.reads, *step.writes, *spares, arena)}, body.scratch, build)
 
 
+def _host_call(node: Host, *buffers: Node) -> _Pending:
+    return _Pending({each: nbytes(each) for each in buffers}, 0, lambda locate: HostCall(node, *map(locate, buffers)))
+
+
 def _check(node: Node, number: int) -> _Pending:
     return _Pending({node: nbytes(node)}, 0, lambda locate: Check(locate(node), number))
 
@@ -90,10 +94,12 @@ def assemble(
     checks = {node: number for number, node in enumerate(program.checks)}
     pending: list[_Pending] = []
     for unit in units:
-        if isinstance(unit, Iteration):
-            pending.append(_repeat(unit, compile_body(unit.scan)))
-        else:
+        if isinstance(unit, Group):
             pending += _launches(unit, program, outside, target)
+        elif isinstance(unit.node, Scan):
+            pending.append(_repeat(unit, unit.node, compile_body(unit.node)))
+        else:
+            pending.append(_host_call(unit.node, *unit.reads, *unit.writes))
         pending += [_check(node, checks[node]) for node in unit.writes if node in checks]
 
     bases = {homes.get(node, node): base for base, node in enumerate([*inputs, *results])}

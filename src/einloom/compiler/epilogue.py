@@ -6,6 +6,8 @@ optimiser step. Assumes that layouts are chosen, and never makes an access to me
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from einloom.compiler.dag import Dag
 from einloom.compiler.inline import MAX_SIZE, rounded
 from einloom.compiler.schedule import choose_schedule
@@ -53,7 +55,7 @@ def _attached(producer: Stage, consumer: Stage, program: Program, target: Target
             return None
     values = {each.target: rounded(each.value, each.target) for each in producer.stores}
     known: dict[Expr, Expr] = {load: values[load.source] for load in consumer.loads if load.source in values}
-    merged = Stage(producer.axes, producer.stores + consumer.rewritten(Rewriter(known=known)).stores)
+    merged = replace(producer, stores=producer.stores + consumer.rewritten(Rewriter(known=known)).stores)
     if producer.reduction and (schedule.panels or vector in producer.over):
         too_long = ex.cost(merged.exprs) - ex.cost([producer.reduction]) > MAX_UNROLLED_COST
         if too_long and producer.axes:

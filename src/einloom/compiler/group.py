@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from einloom.compiler.dag import Dag
 from einloom.compiler.schedule import Schedule, choose_schedule
-from einloom.compiler.stage import Iteration, Program, Stage, Step, nbytes, new_buffer
+from einloom.compiler.stage import Opaque, Program, Stage, Step, nbytes, new_buffer
 from einloom.compiler.target import Target
 from einloom.compiler.tiling import Group, Shared, Tiler, alone, footprint
 from einloom.ir.expr import Expr, Load
@@ -20,7 +20,7 @@ from einloom.ir.index import volume
 from einloom.ir.rewrite import Rewriter
 
 MAX_STAGES = 16
-Unit = Group | Iteration
+Unit = Group | Opaque
 
 
 def _pairwise(program: Program, schedules: dict[Stage, Schedule], target: Target) -> set[Node]:
@@ -108,7 +108,7 @@ def _recomputed(program: Program, units: Sequence[Unit], pairwise: set[Node]) ->
     strides = dict(program.strides)
     steps: list[Step] = []
     for unit in units:
-        if isinstance(unit, Iteration):
+        if isinstance(unit, Opaque):
             steps.append(unit)
             continue
         copies: dict[Node, Node] = {node: node for node in unit.writes}

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from einloom.compiler.stage import Iteration, Program, Stage, Step, Store, copy_stage, new_buffer, stage, store
+from einloom.compiler.stage import Opaque, Program, Stage, Step, Store, copy_stage, new_buffer, stage, store
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.expr import Apply, Expr, Guard, Load, Reduce
-from einloom.ir.graph import Formula, Input, Node, Result, Scan, Scatter
+from einloom.ir.graph import Formula, Host, Input, Node, Result, Scan, Scatter
 from einloom.ir.index import (
     ZERO,
     Atom,
@@ -29,6 +29,7 @@ from einloom.ir.index import (
     ravel,
     volume,
 )
+from einloom.ir.reduction import REDUCTIONS
 from einloom.ir.rewrite import Rewriter, all_indices, moved, split, substitute
 
 MAX_DEPTH = 48  # nested operations in one stage; this also bounds recursion
@@ -70,6 +71,9 @@ def _worth_inlining(node: Formula, uses: Sequence[_Use], weight: int) -> bool:
     if node.size == 1:
         cheap = ex.cost([node.expr]) <= 1
         return (cheap and len(parts) <= 4) or (len({use.root for use in uses}) == 1 and (cheap or not reused))
+    widens = isinstance(node.expr, Apply) and node.expr.op == "cast" and len(parts) == 2
+    if widens and not reused and node.dtype.itemsize >= node.sources[0].dtype.itemsize:
+        return True  # reading the narrower source again is cheaper than storing this
     return sum(use.count for use in uses) <= node.size or (not reused and node.size >= EXPANSION * weight)
 
 
@@ -161,6 +165,8 @@ def _finished(made: Stage) -> Stage:
         made = made.rewritten(_SafeLookups())
     if made.reduction and made.selects:
         made = replace(made, ordered=tuple(made.reduction.term[1].axes))
+    elif made.reduction and REDUCTIONS[made.reduction.op].is_open:
+        made = replace(made, ordered=made.over)
     if made.updates:
         (only,) = made.stores
         distinct = [axis for index in (*only.index, ravel(only.index, only.target.shape)) for axis in _distinct(index)]
@@ -171,7 +177,7 @@ def _finished(made: Stage) -> Stage:
 def inline(outputs: Sequence[Node], checks: Sequence[Node]) -> Program:
     roots = graph.replace([*checks, *outputs], {}, keep_variables=False)
     order = graph.topological(roots)
-    pinned = {*roots, *(operand for node in order if isinstance(node, Scan) for operand in node.operands)}
+    pinned = {*roots, *(operand for node in order if isinstance(node, Scan | Host) for operand in node.sources)}
     stored = _choose_stored(order, pinned)
 
     buffers: dict[Node, Node] = {}
@@ -218,7 +224,10 @@ def inline(outputs: Sequence[Node], checks: Sequence[Node]) -> Program:
             results: list[Node] = [new_buffer(result.shape, result.dtype) for result in used]
             buffers.update(zip(used, results))
             pruned = node.with_outputs(tuple(node.outputs[result.place] for result in used))
-            steps.append(Iteration(pruned, [buffers[operand] for operand in node.operands], results))
+            steps.append(Opaque(pruned, [buffers[operand] for operand in node.operands], results))
+        elif isinstance(node, Host):
+            buffers[node] = new_buffer(node.shape, node.dtype)
+            steps += [Opaque(node, [buffers[node.operand]], [buffers[node]])] * bool(node.size)
         else:
             assert isinstance(node, Result)
 

@@ -67,6 +67,8 @@ class Level(Interned):
 class Nest(Interned):
     """The loops of one stage within a tile. Vectors never straddle a multiple of `panel`.
 
+    In the interior each `peeled` condition holds, and so its entry in `opposites` does not.
+
     A nest with a `period` runs only for the first of each run of that many tasks that a thread takes. What
     is `prefetched` is fetched while the reduction runs, for the epilogue.
     """
@@ -77,6 +79,7 @@ class Nest(Interned):
     lanes: int
     stores: tuple[Store, ...]
     peeled: Conditions
+    opposites: Conditions
     transposed: bool
     tiled: bool
     in_order: bool

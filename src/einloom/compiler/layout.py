@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from einloom.compiler.schedule import Access, Schedule, choose_schedule, worth_copying
 from einloom.compiler.stage import (
-    Iteration,
+    Opaque,
     Program,
     Stage,
     Step,
@@ -66,7 +66,7 @@ class _Layouts:
         self.target = target
         self.pinned = program.visible
         for step in program.steps:
-            if isinstance(step, Iteration):
+            if isinstance(step, Opaque):
                 self.pinned.update(step.reads + step.writes)
             elif step.updates:
                 self.pinned.update([step.updates, *step.writes])

@@ -180,6 +180,7 @@ class _Lifter:
             schedule.lanes,
             tuple(map(self.store, local.stage.stores)),
             self.conditions(schedule.peeled),
+            self.conditions(tuple(-condition - 1 for condition in schedule.peeled)),
             schedule.transposed,
             bool(schedule.panels),
             _in_order(local),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from einloom.compiler.kernel import Kernel
+from einloom.ir.graph import Host
 
 
 class Place(NamedTuple):
@@ -32,6 +33,15 @@ class Check:
 
     place: Place
     number: int
+
+
+@dataclass(frozen=True)
+class HostCall:
+    """Calls back into Python, for what NumPy does: sorting and the singular value decomposition."""
+
+    node: Host
+    operand: Place
+    result: Place
 
 
 @dataclass(frozen=True)
@@ -67,7 +77,7 @@ class Repeat:
 class Plan:
     """`arena` bytes hold the intermediates, and each thread needs `scratch` bytes of its own."""
 
-    steps: tuple[Launch | Check | Repeat, ...]
+    steps: tuple[Launch | Check | HostCall | Repeat, ...]
     inputs: int
     results: int
     arena: int

@@ -104,7 +104,7 @@ class _Scheduler:
         self.stores = [Access(each.place, address(each.place, strides), False, True) for each in stage.stores]
         self.fixed = self.loads if free else self.loads + self.stores
         self.free = free
-        self.outputs, self.terms = volume(stage.axes), volume(stage.over)
+        self.outputs, self.terms = volume(stage.axes), volume(axis for axis in stage.over if axis not in stage.ordered)
         self.term_cost = 0
         if reduction:
             fused = reduction.op == "sum" and isinstance(reduction.term[0], Apply) and reduction.term[0].op == "mul"
@@ -153,7 +153,7 @@ class _Scheduler:
 
     def by_stride(self, axes: tuple[Axis, ...], access: Access) -> list[Axis]:
         """Outermost in memory first. An axis that the access lacks keeps its place in the stores' order."""
-        if self.stage.ordered:
+        if self.stage.updates and self.stage.ordered:
             return list(axes)
         guide = access if all(axis in access for axis in axes) else self.stores[0]
 
@@ -319,7 +319,7 @@ def choose_schedule(
         loops = (*(axis for axis in stage.axes if axis is not rank), rank)
         effort = volume(loops[:-1]) * (along.extent / 4 + 40 * rank.extent * math.log2(along.extent))
         candidates = [Schedule(effort, loops, stage.over, along, scheduler.lanes)]
-    elif stage.reduction:
+    elif stage.reduction and not stage.ordered:
         candidates += scheduler.register_tiles()
 
     def cycles(schedule: Schedule) -> float:

@@ -9,7 +9,7 @@ from itertools import count
 from einloom.ir import expr as ex
 from einloom.ir.dtype import DType
 from einloom.ir.expr import Expr, Load, Reduce
-from einloom.ir.graph import Node, Scan, Shape
+from einloom.ir.graph import Host, Node, Scan, Shape
 from einloom.ir.index import Axis, Conditions, Index, indices, make_axes, row_major, weighted
 from einloom.ir.interned import Interned
 from einloom.ir.reduction import SELECTIONS
@@ -107,15 +107,15 @@ def copy_stage(source: Node, target: Node) -> Stage:
 
 
 @dataclass(eq=False)
-class Iteration:
-    """A scan over row-major buffers. `writes` has one buffer for each output of its body."""
+class Opaque:
+    """A scan or a host call, over row-major buffers. A scan `writes` one for each output of its body."""
 
-    scan: Scan
+    node: Scan | Host
     reads: list[Node]
     writes: list[Node]
 
 
-Step = Stage | Iteration
+Step = Stage | Opaque
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from einloom.codegen.machine import assembly, host_target, named_target
 from einloom.codegen.printer import print_module
 from einloom.compiler.kernel import Level, Nest, Param, Scaled
 from einloom.compiler.lower.nest import lower
-from einloom.compiler.plan import Check, Launch, Plan
+from einloom.compiler.plan import Check, HostCall, Launch, Plan
 from einloom.core import opened
 from einloom.core.convert import operand
 from einloom.core.dispatch import Dispatcher
@@ -105,7 +105,9 @@ class Explanation:
             if isinstance(step, Launch):
                 yield from "kernel {}: {}".format(*next(reports)).splitlines()
             elif isinstance(step, Check):
-                yield "check indices"
+                yield "check"
+            elif isinstance(step, HostCall):
+                yield f"call NumPy: {step.node.function.__name__.lstrip('_')}"
             else:
                 yield f"repeat {step.length} times"
                 yield from (f"  {line}" for line in self._lines(step.body, reports))

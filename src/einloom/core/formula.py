@@ -7,16 +7,19 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
 from einloom.core import opened, tree
 from einloom.core.convert import operand
-from einloom.core.tensor import Tensor
+from einloom.core.tensor import Tensor, TraceError, active, from_array
 from einloom.core.trace import Complaint, current
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import DType, bool_, float32, int32, int64, promote_types, uint64
 from einloom.ir.expr import Expr
-from einloom.ir.graph import Node, Shape
+from einloom.ir.graph import Node, Shape, Variable
 from einloom.ir.index import ZERO, Axis, Index, indices, make_axes, ravel, undecided, volume, within
+from einloom.runtime.buffers import Array
 
 FUSED_PIECES = 6  # a join of more is written piece by piece, since each element would test them all
 REDUCTION_NAMES = ("sum", "mean", "prod", "max", "min", "logsumexp", "any", "all", "argmax", "argmin")
@@ -34,6 +37,25 @@ def define(shape: Sequence[int], body: Callable[..., Expr], dtype: DType | None 
     """The tensor whose element at `i, j, ...` is `body(i, j, ...)`."""
     axes = make_axes(shape)
     return wrap(graph.formula(axes, body(*indices(axes)), dtype))
+
+
+def with_derivative(value: Tensor, carrier: Tensor) -> Tensor:
+    """A tensor with the elements of `value` and the derivatives of `carrier`, which is itself never computed."""
+    return wrap(Variable(node(value), graph.convert(node(carrier), value.dtype), -1))
+
+
+def table(values: Array) -> Tensor:
+    """Constants that depend only on shapes, worked out in NumPy while a formula is traced."""
+    return from_array(np.ascontiguousarray(values))
+
+
+def known(tensor: Any, what: str) -> Array:
+    """The values of a tensor that decide a size."""
+    if (trace := active.get()) and not trace.can_read:
+        raise TraceError(
+            f"{what} depends on the data, so it cannot be traced: call it outside `jit`, `vmap` and `scan`"
+        )
+    return operand(tensor).numpy()
 
 
 def is_number(value: Any) -> bool:
@@ -182,9 +204,17 @@ def require(axes: Sequence[Axis], fails: Expr, word: Expr, complaint: Complaint)
     current().check(graph.formula((), ex.reduce("max", axes, [fails.where(word.cast(uint64), 0)])), complaint)
 
 
-def store_result(out: Any, result: Any) -> Any:
+def refuse(fails: Expr, complaint: Exception) -> None:
+    """Raises `complaint` when the program runs, if `fails` at any point of its axes."""
+    axes = sorted(fails.axes, key=lambda axis: axis.id)
+    require(axes, fails, ex.const(1, uint64), lambda word: type(complaint)(*complaint.args))
+
+
+def store_result(out: Any, result: Any, /) -> Any:
     """Writes an operator's results to `out=`."""
     for value, target in zip(tree.leaves(result), tree.matching(result, out, "`out`")):
+        if value is None:
+            continue
         if not isinstance(target, Tensor):
             raise TypeError(f"`out` must be a tensor, not {type(target).__name__}")
         if target.shape != value.shape:

@@ -14,7 +14,8 @@ from einloom.core.dispatch import Dispatcher, Untraceable
 from einloom.core.eager import tracing
 from einloom.core.formula import store_result
 from einloom.core.script import MISS
-from einloom.core.tensor import OPEN, Tensor, active
+from einloom.core.tensor import OPEN, Tensor, active, become, from_array
+from einloom.runtime.buffers import allocator
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -53,6 +54,20 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
     return compiled
 
 
+def _is_blank(out: Any) -> bool:
+    return isinstance(out, Tensor) and not out.numel()
+
+
+def written(out: Any, result: Any) -> Any:
+    """`result`, in `out` if that is given. Outside a trace an empty `out` takes the result's shape, as in PyTorch."""
+    if out is None:
+        return result
+    for value, target in zip(tree.leaves(result), tree.matching(result, out, "`out`")):
+        if active.get() is None and value is not None and _is_blank(target):
+            become(target, from_array(allocator(value.shape, target.dtype.numpy)()))
+    return _store(out, result)
+
+
 def _operator(formula: Callable[..., R], pointwise: bool) -> Callable[..., R]:
     def traced(*args: Any, out: Any = None, **kwargs: Any) -> Any:
         result = formula(*args, **kwargs)
@@ -63,6 +78,8 @@ def _operator(formula: Callable[..., R], pointwise: bool) -> Callable[..., R]:
 
     def general(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_tracing() is None:
+            if kwargs.get("out") is not None and any(map(_is_blank, tree.leaves(kwargs["out"]))):
+                return written(kwargs["out"], general(args, kwargs | {"out": None}))
             try:
                 return dispatch(args, kwargs)
             except Untraceable:
@@ -108,3 +125,16 @@ def operator(formula: Callable[..., R]) -> Callable[..., R]:
 def pointwise_operator(formula: Callable[..., R]) -> Callable[..., R]:
     """An operator whose ints are run-time values too, and which stays open if all of its tensors are."""
     return _operator(formula, pointwise=True)
+
+
+def eager_operator(function: Callable[..., R]) -> Callable[..., R]:
+    """An operator that is plain Python over other operators: it returns views, or its sizes depend on the data."""
+
+    @functools.wraps(function)
+    def call(*args: Any, out: Any = None, **kwargs: Any) -> R:
+        return written(out, function(*args, **kwargs))
+
+    return call
+
+
+_store = operator(store_result)

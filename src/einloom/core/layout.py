@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum
 from functools import lru_cache
 from typing import Any
 
@@ -77,6 +78,24 @@ class Layout(Interned):
     def array(self, memory: Array, offset: int) -> Array:
         start = offset * self.dtype.itemsize if self.size else 0
         return np.ndarray(self.shape, self.dtype.numpy, memory, start, self.byte_strides)
+
+
+class MemoryFormat(Enum):
+    """An order for the dimensions of a new tensor in memory."""
+
+    contiguous_format, preserve_format, channels_last, channels_last_3d = range(1, 5)
+
+    def order(self, like: Layout) -> list[int]:
+        """The dimensions, outermost first."""
+        dims = list(range(len(like.shape)))
+        if self is MemoryFormat.preserve_format and not like.may_repeat:
+            moving = iter(like.order)
+            return [next(moving) if dim in like.order else dim for dim in dims]
+        if self in (MemoryFormat.channels_last, MemoryFormat.channels_last_3d):
+            if len(dims) != (4 if self is MemoryFormat.channels_last else 5):
+                raise ValueError(f"the format {self.name} does not apply to shape {like.shape}")
+            return [0, *dims[2:], 1]
+        return dims
 
 
 def make_layout(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from einloom.core.layout import Layout, layout_of, make_layout, span_of
+from einloom.core.layout import Layout, MemoryFormat, layout_of, make_layout, span_of
 from einloom.ir.dtype import DType
 from einloom.ir.graph import Shape
 from einloom.ir.index import Index
@@ -75,8 +75,9 @@ class Tensor(Methods):
     def element_size(self) -> int:
         return self.dtype.itemsize
 
-    def is_contiguous(self) -> bool:
-        return self._layout.is_contiguous
+    def is_contiguous(self, memory_format: MemoryFormat = MemoryFormat.contiguous_format) -> bool:
+        shape, strides, order = self.shape, self._layout.strides, memory_format.order(self._layout)
+        return self._layout.restrided([shape[dim] for dim in order], [strides[dim] for dim in order]).is_contiguous
 
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point

@@ -159,6 +159,8 @@ class Trace:
             return tensor
         # Two parameters over one memory have a gradient each.
         key = (address_of(concrete(tensor)._array) if type(tensor) is Tensor else id(tensor), tensor._layout)
+        if id(tensor) not in self.script.names:  # `set_` can give it other memory
+            self.script.require(f"{self.script.constant(tensor)}._array is {self.script.constant(tensor._array)}")
         if key not in self.proxies:
             self.proxies[key] = self.enter(tensor, self.script.constant(tensor), is_argument=False)
         return self.proxies[key]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Self
 
-from einloom.ir.dtype import DType
+from einloom.ir.dtype import SIGNED, DType
 
 
 class Arithmetic:
@@ -18,6 +18,17 @@ class Arithmetic:
 
     def cast(self, dtype: DType) -> Self:
         raise NotImplementedError
+
+    def bitcast(self, dtype: DType) -> Any:
+        raise NotImplementedError
+
+    def order_key(self) -> Any:
+        """A signed integer of the same width that sorts as this does, with NaN last and the two zeros equal."""
+        signed = SIGNED[self.dtype.bits]
+        if not self.dtype.is_floating_point:
+            return self.cast(signed) if self.dtype.is_signed else self.cast(signed) ^ signed.lowest
+        bits = (self + 0.0).bitcast(signed)
+        return self.isnan().where(signed.highest, (bits < 0).where(bits ^ signed.highest, bits))
 
     def apply(self, name: str, *others: Any) -> Self:
         return self.call(name, self, *others)

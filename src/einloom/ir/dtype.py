@@ -46,6 +46,10 @@ class DType:
             return math.inf
         return 1 if self is bool_ else (1 << self.bits - self.is_signed) - 1
 
+    @property
+    def largest_finite(self) -> float:
+        return float.fromhex("0x1.fep127") if self is bfloat16 else float(np.finfo(self.numpy).max)
+
     def convert(self, value: Any) -> Any:
         """The Python number that `value` becomes in this type. Integers wrap."""
         if self is bool_:

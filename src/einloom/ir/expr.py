@@ -39,6 +39,10 @@ class Expr(Interned, Arithmetic):
             return const(self.value, dtype)
         return Apply("cast", (self,), dtype)
 
+    def bitcast(self, dtype: DType) -> Expr:
+        """The same bits as another type of the same width. No derivative passes."""
+        return Apply("bitcast", (self,), dtype)
+
 
 @dataclass(eq=False)
 class Const(Expr):
@@ -77,7 +81,7 @@ class Position(Expr):
 
 @dataclass(eq=False)
 class Apply(Expr):
-    """An operation from the scalar table, or "cast"."""
+    """An operation from the scalar table, "cast" or "bitcast"."""
 
     op: str
     operands: tuple[Expr, ...]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 from einloom.ir import expr as ex
 from einloom.ir.dtype import DType, bool_
@@ -169,6 +169,26 @@ class Result(Node):
 
     def with_sources(self, new: Callable[[Node], Node]) -> Node:
         return Result(cast(Scan, new(self.scan)), self.place)
+
+
+@dataclass(eq=False, repr=False)
+class Host(Node):
+    """What `function(operand, out, *options)` writes to `out`, in NumPy. It has no derivative.
+
+    The function must treat all leading axes as a batch.
+    """
+
+    function: Callable[..., None]
+    operand: Node
+    options: tuple[Any, ...]
+    shape: Shape
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        self.sources = (self.operand,)
+
+    def with_sources(self, new: Callable[[Node], Node]) -> Node:
+        return Host(self.function, new(self.operand), self.options, self.shape, self.dtype)
 
 
 def formula(axes: Sequence[Axis], expr: Expr, dtype: DType | None = None) -> Node:

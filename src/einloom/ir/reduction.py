@@ -26,13 +26,15 @@ class Reduction:
     """An associative, commutative merge of states. A state is one value, or a value with its position.
 
     `derivative(t, peers, *term)` gives `t` times the derivative of the first field by one term. `append`
-    is a quicker merge, for a second state whose position is the later one.
+    is a quicker merge, for a second state whose position is the later one. A reduction with `is_open` takes its
+    terms in order, and stops once that is false.
     """
 
     identity: Callable[[DType], tuple[float, ...]]
     merge: Callable[[State, State], State]
     derivative: Callable[..., Any]
     append: Callable[[State, State], State] | None = None
+    is_open: Callable[[State], Any] | None = None
 
 
 def _shared_among_ties(t: Any, peers: Peers, x: Any) -> Any:
@@ -88,6 +90,13 @@ REDUCTIONS: dict[str, Reduction] = {
     "prod": Reduction(lambda dtype: (1,), lambda a, b: (a[0] * b[0],), _product_of_others),
     "max": Reduction(lambda dtype: (dtype.lowest,), lambda a, b: (a[0].maximum(b[0]),), _shared_among_ties),
     "min": Reduction(lambda dtype: (dtype.highest,), lambda a, b: (a[0].minimum(b[0]),), _shared_among_ties),
+    # The first term that is not NaN, as in rejection sampling.
+    "first": Reduction(
+        lambda dtype: (float("nan"),),
+        lambda a, b: (a[0].isnan().where(b[0], a[0]),),
+        lambda t, peers, x: x.eq(peers.result(0)).where(t, 0),
+        is_open=lambda state: state[0].isnan(),
+    ),
     "argmax": _first(operator.gt, operator.ge, lambda dtype: dtype.lowest),
     "argmin": _first(operator.lt, operator.le, lambda dtype: dtype.highest),
 }

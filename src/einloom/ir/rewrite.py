@@ -36,6 +36,8 @@ class Rewriter:
         match expr:
             case Apply(op="cast"):
                 return self(expr.operands[0]).cast(expr.dtype)
+            case Apply(op="bitcast"):
+                return self(expr.operands[0]).bitcast(expr.dtype)
             case Apply():
                 operands = tuple([self(operand) for operand in expr.operands])
                 return expr if operands == expr.operands else ex.apply(expr.op, *operands)

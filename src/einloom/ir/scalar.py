@@ -118,6 +118,7 @@ OPS: dict[str, ScalarOp] = {
     "sin": ScalarOp(np.sin, lambda t, out, x: (t * x.apply("cos"),), cost=40),
     "cos": ScalarOp(np.cos, lambda t, out, x: (-t * x.apply("sin"),), cost=40),
     "tanh": ScalarOp(np.tanh, lambda t, out, x: (t * ((1 - out) * (1 + out)),), cost=34),
+    "atan": ScalarOp(np.arctan, lambda t, out, x: (t / (x * x + 1),), cost=30),
     "erf": ScalarOp(
         _each(math.erf), lambda t, out, x: (t * (-x * x).apply("exp") * (2 / math.sqrt(math.pi)),), cost=40
     ),

@@ -1,34 +1,93 @@
 """The functions of `torch.nn.functional`."""
 
+from functools import partial
+
 from einloom.ops.activation import (
+    celu,
+    elu,
     gelu,
+    glu,
+    hardshrink,
+    hardsigmoid,
+    hardswish,
+    hardtanh,
     leaky_relu,
-    log_softmax,
+    logsigmoid,
+    mish,
+    prelu,
     relu,
-    scaled_dot_product_attention,
+    relu6,
+    rrelu,
+    selu,
     sigmoid,
     silu,
-    softmax,
     softplus,
+    softshrink,
+    softsign,
+    threshold,
 )
-from einloom.ops.linalg import linear
-from einloom.ops.loss import cross_entropy, mse_loss, nll_loss
+from einloom.ops.conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
+from einloom.ops.gather import embedding
+from einloom.ops.interpolate import interpolate
+from einloom.ops.linalg import bilinear, linear
+from einloom.ops.loss import (
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    huber_loss,
+    kl_div,
+    l1_loss,
+    mse_loss,
+    nll_loss,
+    smooth_l1_loss,
+    soft_margin_loss,
+)
+from einloom.ops.norm import pdist
+from einloom.ops.normalise import batch_norm, group_norm, layer_norm, normalize, rms_norm
+from einloom.ops.pad import pad
 from einloom.ops.pointwise import tanh
-from einloom.ops.random import dropout
-from einloom.ops.window import (
+from einloom.ops.pool import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
     avg_pool1d,
     avg_pool2d,
     avg_pool3d,
-    conv1d,
-    conv2d,
-    conv3d,
+    fractional_max_pool2d,
+    fractional_max_pool3d,
     max_pool1d,
     max_pool2d,
     max_pool3d,
+    max_unpool1d,
+    max_unpool2d,
+    max_unpool3d,
 )
+from einloom.ops.random import dropout
+from einloom.ops.shuffle import channel_shuffle, pixel_shuffle, pixel_unshuffle
+from einloom.ops.softmax import log_softmax, scaled_dot_product_attention, softmax
 
 __all__ = [
-    "avg_pool1d", "avg_pool2d", "avg_pool3d", "conv1d", "conv2d", "conv3d", "cross_entropy", "dropout", "gelu",
-    "leaky_relu", "linear", "log_softmax", "max_pool1d", "max_pool2d", "max_pool3d", "mse_loss", "nll_loss", "relu",
-    "scaled_dot_product_attention", "sigmoid", "silu", "softmax", "softplus", "tanh",
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",
+    "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_norm", "bilinear", "binary_cross_entropy",
+    "binary_cross_entropy_with_logits", "celu", "celu_", "channel_shuffle", "conv1d", "conv2d", "conv3d",
+    "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "cross_entropy", "dropout", "elu", "elu_",
+    "embedding", "fractional_max_pool2d", "fractional_max_pool3d", "gelu", "glu", "group_norm", "hardshrink",
+    "hardsigmoid", "hardswish", "hardtanh", "hardtanh_", "huber_loss", "interpolate", "kl_div", "l1_loss",
+    "layer_norm", "leaky_relu", "leaky_relu_", "linear", "log_softmax", "logsigmoid", "max_pool1d", "max_pool2d",
+    "max_pool3d", "max_unpool1d", "max_unpool2d", "max_unpool3d", "mish", "mse_loss", "nll_loss", "normalize", "pad",
+    "pdist", "pixel_shuffle", "pixel_unshuffle", "prelu", "relu", "relu6", "relu_", "rms_norm", "rrelu", "rrelu_",
+    "scaled_dot_product_attention", "selu", "selu_", "sigmoid", "silu", "smooth_l1_loss", "soft_margin_loss",
+    "softmax", "softplus", "softshrink", "softsign", "tanh", "threshold", "threshold_",
 ]  # fmt: skip
+
+celu_ = partial(celu, inplace=True)
+elu_ = partial(elu, inplace=True)
+hardtanh_ = partial(hardtanh, inplace=True)
+leaky_relu_ = partial(leaky_relu, inplace=True)
+relu_ = partial(relu, inplace=True)
+rrelu_ = partial(rrelu, inplace=True)
+selu_ = partial(selu, inplace=True)
+threshold_ = partial(threshold, inplace=True)

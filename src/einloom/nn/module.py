@@ -46,6 +46,12 @@ class Module(Parameterised):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        computed = getattr(vars(self).get("parametrizations"), "__dict__", {}).get(name)
+        if not isinstance(computed, Module):
+            return object.__getattribute__(self, name)  # raises the original error, which may be a property's own
+        return computed()
+
     def register_buffer(self, name: str, tensor: Tensor | None) -> None:
         """Adds state that is saved with the module, but not trained."""
         self._buffer_names = (*self._buffer_names, name)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator as builtin
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ import numpy as np
 from einloom.core import opened, tree
 from einloom.core.convert import copied, from_data, from_dlpack, is_array, operand
 from einloom.core.formula import define, element, is_number, joined, node, result_type, wrap
-from einloom.core.jit import operator, pointwise_operator
+from einloom.core.jit import eager_operator, operator, pointwise_operator
+from einloom.core.layout import MemoryFormat
 from einloom.core.script import Number
 from einloom.core.tensor import Tensor, active
 from einloom.core.trace import current
@@ -24,7 +25,7 @@ from einloom.ir.index import ravel
 
 __all__ = [
     "arange", "asarray", "clone", "empty", "empty_like", "eye", "from_numpy", "full", "full_like", "linspace",
-    "offsets", "ones", "ones_like", "stretch", "tensor", "zeros", "zeros_like",
+    "offsets", "ones", "ones_like", "scalar_tensor", "stretch", "tensor", "zeros", "zeros_like",
 ]  # fmt: skip
 
 
@@ -45,9 +46,10 @@ def check_device(device: Any) -> None:
         raise ValueError(f"einloom runs only on the device 'cpu', not {device!r}")
 
 
-def chosen_dtype(dtype: Any, device: Any, default: DType = float32) -> DType:
+def chosen_dtype(dtype: Any, device: Any, default: DType | Tensor | None = None) -> DType:
+    """`dtype` if it is given, or else `default`, which may be an `out` tensor, or else float32."""
     check_device(device)
-    return default if dtype is None else as_dtype(dtype)
+    return as_dtype(dtype if dtype is not None else float32 if default is None else getattr(default, "dtype", default))
 
 
 @pointwise_operator
@@ -55,22 +57,44 @@ def converted(input: Tensor, dtype: DType) -> Tensor:
     return wrap(graph.convert(node(input), dtype))
 
 
-def clone(input: Tensor) -> Tensor:
-    """A copy, in row-major memory of its own."""
-    return converted(input, operand(input).dtype)
+def in_format(make: Callable[[Tensor], Tensor], like: Tensor, memory_format: MemoryFormat | None) -> Tensor:
+    """`make(like)`, which must be a fresh row-major tensor of the same shape, but laid out in another format."""
+    if memory_format is None:
+        return make(like)
+    order = memory_format.order(like._layout)
+    return make(like.permute(order)).movedim(list(range(like.ndim)), order)
 
 
-def to(input: Tensor, *targets: Any, dtype: Any = None, device: Any = None, copy: bool = False) -> Tensor:
+@eager_operator
+def clone(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
+    """A copy in memory of its own, which is row-major unless `memory_format` says otherwise."""
+    return to(operand(input), copy=True, memory_format=memory_format)
+
+
+def to(
+    input: Tensor,
+    *targets: Any,
+    dtype: Any = None,
+    device: Any = None,
+    non_blocking: bool = False,
+    copy: bool = False,
+    memory_format: MemoryFormat | None = None,
+) -> Tensor:
     """The tensor in a dtype, on a device, or like another tensor. It is the same tensor if nothing changes."""
     for target in targets:
         if isinstance(target, str):
             device = target
-        else:
+        elif not isinstance(target, bool):
             dtype = target.dtype if isinstance(target, Tensor) else target
     check_device(device)
-    if dtype is not None and (opened.is_open(input) or as_dtype(dtype) is not input.dtype):
-        return converted(input, as_dtype(dtype))
-    return clone(input) if copy else input
+    copy = copy or [target for target in targets if isinstance(target, bool)][1:] == [True]
+    if opened.is_open(input):
+        return input if dtype is None else converted(input, as_dtype(dtype))
+    dtype = input.dtype if dtype is None else as_dtype(dtype)
+    laid_out = memory_format in (None, MemoryFormat.preserve_format) or input.is_contiguous(memory_format)
+    if dtype is input.dtype and laid_out and not copy:
+        return input
+    return in_format(lambda ordered: converted(ordered, dtype), input, memory_format)
 
 
 def tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
@@ -123,12 +147,12 @@ def full(size: Sequence[int], fill_value: Any, *, dtype: Any = None, device: Any
 
 def zeros(*size: Any, dtype: Any = None, device: Any = None, out: Tensor | None = None) -> Tensor:
     """A tensor of zeros, float32 by default."""
-    return full(as_shape(size), 0, dtype=chosen_dtype(dtype, device), out=out)
+    return full(as_shape(size), 0, dtype=chosen_dtype(dtype, device, out), out=out)
 
 
 def ones(*size: Any, dtype: Any = None, device: Any = None, out: Tensor | None = None) -> Tensor:
     """A tensor of ones, float32 by default."""
-    return full(as_shape(size), 1, dtype=chosen_dtype(dtype, device), out=out)
+    return full(as_shape(size), 1, dtype=chosen_dtype(dtype, device, out), out=out)
 
 
 def empty(*size: Any, dtype: Any = None, device: Any = None) -> Tensor:
@@ -136,25 +160,33 @@ def empty(*size: Any, dtype: Any = None, device: Any = None) -> Tensor:
     return zeros(*size, dtype=dtype, device=device)
 
 
-def full_like(input: Tensor, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Tensor:
+@eager_operator
+def full_like(
+    input: Tensor, fill_value: Any, *, dtype: Any = None, device: Any = None, memory_format: MemoryFormat | None = None
+) -> Tensor:
     """`full`, with the shape and dtype of `input`."""
-    input = operand(input)
-    return full(input.shape, fill_value, dtype=chosen_dtype(dtype, device, input.dtype))
+    dtype = chosen_dtype(dtype, device, operand(input).dtype)
+    return in_format(lambda like: full(like.shape, fill_value, dtype=dtype), operand(input), memory_format)
 
 
-def zeros_like(input: Tensor, *, dtype: Any = None, device: Any = None) -> Tensor:
-    """`zeros`, with the shape and dtype of `input`."""
-    return full_like(input, 0, dtype=dtype, device=device)
+def zeros_like(input: Tensor, **options: Any) -> Tensor:
+    """`zeros`, with the shape and dtype of `input`. It takes the options of `full_like`."""
+    return full_like(input, 0, **options)
 
 
-def ones_like(input: Tensor, *, dtype: Any = None, device: Any = None) -> Tensor:
-    """`ones`, with the shape and dtype of `input`."""
-    return full_like(input, 1, dtype=dtype, device=device)
+def ones_like(input: Tensor, **options: Any) -> Tensor:
+    """`ones`, with the shape and dtype of `input`. It takes the options of `full_like`."""
+    return full_like(input, 1, **options)
 
 
-def empty_like(input: Tensor, *, dtype: Any = None, device: Any = None) -> Tensor:
-    """`empty`, with the shape and dtype of `input`."""
-    return zeros_like(input, dtype=dtype, device=device)
+def empty_like(input: Tensor, **options: Any) -> Tensor:
+    """`empty`, with the shape and dtype of `input`. It takes the options of `full_like`."""
+    return zeros_like(input, **options)
+
+
+def scalar_tensor(s: Any, *, dtype: Any = None, device: Any = None, out: Tensor | None = None) -> Tensor:
+    """A 0-d tensor, float32 by default."""
+    return full((), s, dtype=chosen_dtype(dtype, device, out), out=out)
 
 
 @operator

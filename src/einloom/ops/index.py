@@ -10,9 +10,9 @@ import numpy as np
 
 from einloom.core import opened
 from einloom.core.convert import copied, is_array, operand
-from einloom.core.formula import broadcast_shapes, define, element, is_number, node, wrap
+from einloom.core.formula import broadcast_shapes, define, element, is_number, known, node, wrap
 from einloom.core.jit import operator, pointwise_operator
-from einloom.core.tensor import Tensor, TraceError, active, view
+from einloom.core.tensor import Tensor, view
 from einloom.core.trace import current
 from einloom.ir import graph
 from einloom.ir.dtype import bool_, int64
@@ -79,12 +79,8 @@ def _without_masks(picks: Picks) -> Picks:
     found = list(picks)
     for dim, pick in enumerate(picks):
         if pick is not None and _is_mask(pick):
-            trace = active.get()
-            if trace and not trace.can_read:
-                raise TraceError(
-                    "the size of what a mask selects depends on the data, so it cannot be traced; use einloom.where"
-                )
-            found[dim : dim + pick.ndim] = [copied(each, int64) for each in np.nonzero(pick.numpy())]
+            places = np.nonzero(known(pick, "the size of what a mask selects"))
+            found[dim : dim + pick.ndim] = [copied(each, int64) for each in places]
     return found
 
 

@@ -47,10 +47,10 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 @operator
-def flip(input: Tensor, *dims: int | Sequence[int]) -> Tensor:
+def flip(input: Tensor, dims: int | Sequence[int], *more: int) -> Tensor:
     """A copy with some dimensions reversed."""
     input = operand(input)
-    flipped = axis_numbers(dims[0] if len(dims) == 1 else dims, input.ndim)  # type: ignore[arg-type]
+    flipped = axis_numbers([dims, *more] if isinstance(dims, int) else dims, input.ndim)
 
     def body(*index: Index) -> Expr:
         return element(input, [input.shape[dim] - 1 - i if dim in flipped else i for dim, i in enumerate(index)])

@@ -10,12 +10,13 @@ from einloom.core.jit import operator
 from einloom.core.tensor import Tensor
 from einloom.ir import expr as ex
 from einloom.ir import graph
-from einloom.ir.dtype import DType, bool_, promote_types
+from einloom.ir.dtype import DType, as_dtype, bool_, promote_types
 from einloom.ir.index import indices, make_axes
 from einloom.notation.einsum import einsum
-from einloom.ops.create import to
+from einloom.ops.create import arange, to
+from einloom.ops.pointwise import where
 
-__all__ = ["bmm", "compose", "dot", "matmul", "mm", "mv", "outer"]
+__all__ = ["addmm", "bmm", "compose", "dot", "matmul", "mm", "mv", "outer", "vander"]
 
 
 def product(a: Tensor, b: Tensor, dtype: DType) -> Tensor:
@@ -92,3 +93,32 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     dtype = promote_types(input.dtype, weight.dtype)
     result = product(input, weight.t(), dtype.compute)
     return to(result if bias is None else result + bias, dtype)
+
+
+@operator
+def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, out_dtype: Any = None, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    """`beta * input + alpha * (mat1 @ mat2)`. With `beta=0`, not even a NaN in `input` counts."""
+    input, a, b = operand(input), operand(mat1), operand(mat2)
+    if (a.ndim, b.ndim) != (2, 2) or broadcast_shapes(input.shape, (len(a), b.shape[1])) != (len(a), b.shape[1]):
+        raise ValueError(f"addmm cannot add shape {input.shape} to a product of shapes {a.shape} and {b.shape}")
+    dtype = as_dtype(out_dtype) if out_dtype else result_type(input, a, b)
+    total = product(a, b, dtype.compute) * alpha
+    return to(total if beta == 0 else total + to(input, dtype.compute) * beta, dtype)
+
+
+@operator
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input1 @ weight[k] @ input2 + bias[k]` for each `k`."""
+    total = einsum("..batch.. i, k i j, ..batch.. j -> ..batch.. k", input1, weight, input2)
+    return to(total if bias is None else total + bias, result_type(input1, input2, weight))
+
+
+@operator
+def vander(x: Tensor, N: int | None = None, increasing: bool = False) -> Tensor:
+    """The first `N` powers of a vector as columns, by default with the highest first."""
+    x = operand(x)
+    count = len(x) if N is None else N
+    if x.ndim != 1 or count < 0:
+        raise ValueError(f"vander takes a vector and N >= 0, not shape {x.shape} and N={N}")
+    powers = where(arange(count) == 0, 1, x[:, None]).cumprod(1)
+    return powers if increasing else powers.flip(1)

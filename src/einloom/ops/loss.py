@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from typing import Any
+
 from einloom.core.convert import operand
-from einloom.core.formula import element, node, wrap
+from einloom.core.formula import element, elementwise, floating, node, refuse, result_type, wrap
 from einloom.core.jit import operator
 from einloom.core.tensor import Tensor
 from einloom.ir import graph
 from einloom.ir.dtype import int64
+from einloom.ir.expr import Expr
 from einloom.ir.index import indices, make_axes
-from einloom.ops.activation import log_softmax
+from einloom.ops.activation import soft_relu
 from einloom.ops.create import to
 from einloom.ops.pointwise import where
+from einloom.ops.softmax import log_softmax
 from einloom.ops.view import checked_index
 
 
@@ -34,7 +40,7 @@ def _class_dim(input: Tensor, weight: Tensor | None) -> int:
     return dim
 
 
-def _picked(scores: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> tuple[Tensor, Tensor]:
+def picked_scores(scores: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> tuple[Tensor, Tensor]:
     """The weighted, negated score of each target class, and its weight. Both are 0 for an ignored target."""
     dim = _class_dim(scores, weight)
     if target.shape != scores.shape[:dim] + scores.shape[dim + 1 :] or not target.dtype.is_integer:
@@ -55,7 +61,7 @@ def nll_loss(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
     """The negated log-probability of each target class. Classes are dimension 1."""
-    losses, weights = _picked(operand(input), operand(target), weight, ignore_index)
+    losses, weights = picked_scores(operand(input), operand(target), weight, ignore_index)
     return to(_reduced(losses, reduction, weights), operand(input).dtype)
 
 
@@ -82,7 +88,7 @@ def cross_entropy(
         # A class that is ruled out, and has no probability, costs nothing rather than 0 * inf.
         terms = where((target == 0) & weighted.isinf(), 0, weighted) * target
         return to(_reduced(-terms.sum(dim), reduction), input.dtype)
-    losses, weights = _picked(scores, target, weight, ignore_index)
+    losses, weights = picked_scores(scores, target, weight, ignore_index)
     if label_smoothing > 0:
         losses = losses * (1 - label_smoothing) - where(target != ignore_index, weighted.sum(dim), 0) * (
             label_smoothing / classes
@@ -90,7 +96,115 @@ def cross_entropy(
     return to(_reduced(losses, reduction, weights), input.dtype)
 
 
+def _loss(
+    function: Callable[..., Expr], reduction: str, input: Any, target: Any, *settings: Any, weight: Any = None
+) -> Tensor:
+    """A pointwise loss, reduced before it is rounded. As in PyTorch, a weighted mean divides by the count."""
+    dtype = floating(result_type(input, target))
+    losses = elementwise(function, to(operand(input), dtype.compute), target, *settings)
+    return to(_reduced(losses if weight is None else losses * weight, reduction), dtype)
+
+
+def _weighted_mean(function: Callable[..., Expr], reduction: str, input: Any, target: Any, weight: Any) -> Tensor:
+    if weight is None or reduction != "mean":
+        return _loss(function, reduction, input, target, weight=weight)
+    return _loss(function, "sum", input, target, weight=weight) / operand(weight).sum()
+
+
 @operator
-def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
     """The squared difference."""
-    return _reduced((operand(input) - target) ** 2, reduction)
+    return _weighted_mean(lambda x, y: (x - y) * (x - y), reduction, input, target, weight)
+
+
+@operator
+def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
+    """The absolute difference."""
+    return _weighted_mean(lambda x, y: abs(x - y), reduction, input, target, weight)
+
+
+def _huber(x: Expr, y: Expr, delta: Expr) -> Expr:
+    inner = (x - y < -delta).where(-delta, (x - y > delta).where(delta, x - y))
+    return inner * (x - y - inner * 0.5)
+
+
+@operator
+def huber_loss(
+    input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
+) -> Tensor:
+    """Half the squared difference up to `delta`, and a straight line beyond."""
+    if not delta > 0:
+        raise ValueError(f"delta must be positive, not {delta}")
+    return _loss(_huber, reduction, input, target, delta, weight=weight)
+
+
+@operator
+def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
+    """The Huber loss divided by its `delta`, here `beta`. At 0 it is `l1_loss`."""
+    if not beta >= 0:
+        raise ValueError(f"beta must not be negative, not {beta}")
+    if beta == 0:
+        return l1_loss(input, target, reduction=reduction)
+    return _loss(lambda x, y, beta: _huber(x, y, beta) * (1 / beta), reduction, input, target, beta)
+
+
+@operator
+def soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    """`log(1 + exp(-target * input))`."""
+    return _loss(lambda x, y: soft_relu(-(x * y)), reduction, input, target)
+
+
+def _same_shape(input: Any, target: Any) -> None:
+    if operand(input).shape != operand(target).shape:
+        raise ValueError(
+            f"a target of shape {operand(target).shape} does not match an input of shape {operand(input).shape}"
+        )
+
+
+@operator
+def binary_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
+) -> Tensor:
+    """The cross-entropy of probabilities. As in PyTorch, a logarithm counts as at least -100."""
+
+    def formula(p: Expr, y: Expr) -> Expr:
+        refuse((p < 0) | (p > 1), ValueError("binary_cross_entropy needs probabilities between 0 and 1"))
+        yes = p.eq(0).where(-100, p.eq(0).where(1, p).apply("log").maximum(-100))
+        return -y * yes - (1 - y) * p.eq(1).where(-100, (-p.eq(1).where(0, p)).apply("log1p"))
+
+    _same_shape(input, target)
+    return _loss(formula, reduction, input, target, weight=weight)
+
+
+@operator
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    """The cross-entropy of `sigmoid(input)`, without overflow."""
+
+    def formula(x: Expr, y: Expr, boost: Expr) -> Expr:
+        # A certain and right prediction costs nothing, rather than 0 * inf.
+        yes, no = ((share.eq(0) & z.eq(math.inf)).where(0, z) for share, z in ((y, -x), (1 - y, x)))
+        shared = (x < 0).where(x, -x).apply("exp").apply("log1p")
+        return y * boost * ((x < 0).where(yes, 0) + shared) + (1 - y) * ((x < 0).where(0, no) + shared)
+
+    _same_shape(input, target)
+    return _loss(formula, reduction, input, target, 1 if pos_weight is None else pos_weight, weight=weight)
+
+
+@operator
+def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
+    """The Kullback-Leibler divergence from log-probabilities to `target`. "batchmean" divides the sum by the batch."""
+
+    def formula(x: Expr, y: Expr) -> Expr:
+        weight = y.apply("exp") if log_target else y
+        return weight * weight.eq(0).where(0, (y if log_target else y.eq(0).where(1, y).apply("log")) - x)
+
+    if reduction == "batchmean":
+        return _loss(formula, "sum", input, target) / (operand(input).shape or (1,))[0]
+    return _loss(formula, reduction, input, target)

@@ -10,8 +10,27 @@ from einloom.core.formula import store_result
 from einloom.core.jit import operator, pointwise_operator
 from einloom.core.tensor import Tensor
 from einloom.ir import dtype as dtypes
-from einloom.ops import activation, create, cumulative, index, join, linalg, logic, pointwise, reduce
+from einloom.ops import (
+    activation,
+    create,
+    cumulative,
+    index,
+    join,
+    linalg,
+    logic,
+    pointwise,
+    reduce,
+    samplers,
+    shuffle,
+    special,
+    statistics,
+)
 from einloom.ops import gather as gathers
+from einloom.ops import norm as norms
+from einloom.ops import scatter as scatters
+from einloom.ops import softmax as softmaxes
+from einloom.ops import sort as sorts
+from einloom.ops import storage as storages
 from einloom.ops import view as views
 
 Method = Callable[..., Tensor]
@@ -33,8 +52,8 @@ def _reflected(function: Method) -> Callable[[Any, Any], Tensor]:
     return _infix(pointwise_operator(lambda input, other: function(other, input)))
 
 
-def _as(dtype: dtypes.DType) -> Callable[[Any], Tensor]:
-    return lambda input: create.to(input, dtype)
+def _as(dtype: dtypes.DType) -> Method:
+    return lambda input, **options: create.to(input, dtype, **options)
 
 
 class Methods:
@@ -65,8 +84,15 @@ class Methods:
         """Overwrites every element with 0."""
         return index.copy_(self, 0)
 
-    def __pos__(self: Any) -> Tensor:
+    def cpu(self: Any) -> Tensor:
+        """The tensor itself, which is on the CPU."""
         return self
+
+    def where(self: Any, condition: Any, other: Any) -> Tensor:
+        """This tensor where `condition` is true, and `other` elsewhere."""
+        return pointwise.where(condition, self, other)
+
+    __pos__ = special.positive
 
     copy_ = index.copy_
     clone = create.clone
@@ -78,7 +104,52 @@ class Methods:
     cummax, cummin, cumprod, cumsum = cumulative.cummax, cumulative.cummin, cumulative.cumprod, cumulative.cumsum
     logcumsumexp = cumulative.logcumsumexp
     gather, index_select, topk = gathers.gather, gathers.index_select, gathers.topk
-    index_add, index_add_ = gathers.index_add, _in_place(gathers.index_add, operator)
+    take, unfold, as_strided, pin_memory = gathers.take, views.unfold, storages.as_strided, storages.pin_memory
+    storage, storage_offset, set_ = storages.storage, storages.storage_offset, storages.set_
+    resize_, resize_as_, as_strided_scatter = storages.resize_, storages.resize_as_, storages.as_strided_scatter
+    std, var, norm, dist = statistics.std, statistics.var, norms.norm, norms.dist
+    sort, argsort, median, nonzero = sorts.sort, sorts.argsort, sorts.median, sorts.nonzero
+    unique, unique_consecutive, bincount = sorts.unique, sorts.unique_consecutive, sorts.bincount
+    repeat, repeat_interleave, tile = shuffle.repeat, shuffle.repeat_interleave, shuffle.tile
+    roll, rot90, frexp, fmax, fmin = shuffle.roll, shuffle.rot90, special.frexp, special.fmax, special.fmin
+    random_, uniform_, normal_ = samplers.random_, samplers.uniform_, samplers.normal_
+    masked_select, diagonal_scatter = scatters.masked_select, scatters.diagonal_scatter
+    select_scatter, slice_scatter = scatters.select_scatter, scatters.slice_scatter
+    renorm, renorm_ = norms.renorm, _in_place(norms.renorm, operator)
+    addmm, addmm_ = linalg.addmm, _in_place(linalg.addmm, operator)
+    index_add, index_add_ = scatters.index_add, _in_place(scatters.index_add, operator)
+    index_copy, index_copy_ = scatters.index_copy, _in_place(scatters.index_copy, operator)
+    index_fill, index_fill_ = scatters.index_fill, _in_place(scatters.index_fill, operator)
+    masked_scatter, masked_scatter_ = scatters.masked_scatter, _in_place(scatters.masked_scatter, operator)
+    put, put_ = scatters.put, _in_place(scatters.put, operator)
+    scatter, scatter_ = scatters.scatter, _in_place(scatters.scatter, operator)
+    scatter_add, scatter_add_ = scatters.scatter_add, _in_place(scatters.scatter_add, operator)
+    tril, tril_ = scatters.tril, _in_place(scatters.tril, operator)
+    triu, triu_ = scatters.triu, _in_place(scatters.triu, operator)
+    acos, acos_ = special.acos, _in_place(special.acos)
+    acosh, acosh_ = special.acosh, _in_place(special.acosh)
+    addcdiv, addcdiv_ = special.addcdiv, _in_place(special.addcdiv)
+    addcmul, addcmul_ = special.addcmul, _in_place(special.addcmul)
+    asin, asin_ = special.asin, _in_place(special.asin)
+    asinh, asinh_ = special.asinh, _in_place(special.asinh)
+    atan, atan_ = special.atan, _in_place(special.atan)
+    atan2, atan2_ = special.atan2, _in_place(special.atan2)
+    atanh, atanh_ = special.atanh, _in_place(special.atanh)
+    copysign, copysign_ = special.copysign, _in_place(special.copysign)
+    cosh, cosh_ = special.cosh, _in_place(special.cosh)
+    erfc, erfc_ = special.erfc, _in_place(special.erfc)
+    exp2, exp2_ = special.exp2, _in_place(special.exp2)
+    frac, frac_ = special.frac, _in_place(special.frac)
+    heaviside, heaviside_ = special.heaviside, _in_place(special.heaviside)
+    hypot, hypot_ = special.hypot, _in_place(special.hypot)
+    lerp, lerp_ = special.lerp, _in_place(special.lerp)
+    log10, log10_ = special.log10, _in_place(special.log10)
+    logit, logit_ = special.logit, _in_place(special.logit)
+    nan_to_num, nan_to_num_ = special.nan_to_num, _in_place(special.nan_to_num)
+    sinh, sinh_ = special.sinh, _in_place(special.sinh)
+    subtract, subtract_ = special.subtract, _in_place(special.subtract)
+    tan, tan_ = special.tan, _in_place(special.tan)
+    xlogy, xlogy_ = special.xlogy, _in_place(special.xlogy)
     broadcast_to = views.broadcast_to
     chunk = views.chunk
     detach = views.detach
@@ -108,17 +179,15 @@ class Methods:
     mean = reduce.mean
     min = reduce.min
     prod = reduce.prod
-    std = reduce.std
     sum = reduce.sum
-    var = reduce.var
     bmm = linalg.bmm
     dot = linalg.dot
     matmul = linalg.matmul
     mm = linalg.mm
     mv = linalg.mv
     outer = linalg.outer
-    softmax = activation.softmax
-    log_softmax = activation.log_softmax
+    softmax = softmaxes.softmax
+    log_softmax = softmaxes.log_softmax
 
     abs, abs_ = pointwise.abs, _in_place(pointwise.abs)
     add, add_ = pointwise.add, _in_place(pointwise.add)

@@ -6,11 +6,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from einloom.core.formula import broadcast, define, element, elementwise, floating, is_number, require, result_type
+from einloom.core.convert import operand
+from einloom.core.formula import broadcast, define, element, elementwise, floating, is_number, refuse, result_type
 from einloom.core.jit import pointwise_operator
 from einloom.core.tensor import Tensor
 from einloom.ir import expr as ex
-from einloom.ir.dtype import DType, bool_, uint64
+from einloom.ir.dtype import DType, bool_
 from einloom.ir.expr import Expr
 from einloom.ir.index import Index
 
@@ -32,11 +33,6 @@ def numeric(dtype: DType) -> DType:
     if dtype is bool_:
         raise TypeError("this operation is not defined on bools; use a logical operator, or convert them")
     return dtype
-
-
-def _refuse(fails: Expr, complaint: Exception) -> None:
-    axes = sorted(fails.axes, key=lambda axis: axis.id)
-    require(axes, fails, ex.const(1, uint64), lambda word: type(complaint)(*complaint.args))
 
 
 @pointwise_operator
@@ -62,7 +58,7 @@ def _truncated(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     if a.dtype.is_floating_point:
         rest = a.apply("fmod", b)
         return b.eq(0).where(a / b, ((a - rest) / b).apply("round")), rest
-    _refuse(b.eq(0), ZeroDivisionError("integer division by zero"))
+    refuse(b.eq(0), ZeroDivisionError("integer division by zero"))
     return a.apply("quotient", b), a.apply("fmod", b)
 
 
@@ -315,8 +311,10 @@ def sat01(input: Operand) -> Tensor:
 
 
 @pointwise_operator
-def where(condition: Operand, input: Operand, other: Operand) -> Tensor:
+def where(condition: Operand, input: Operand = None, other: Operand = None) -> Tensor:
     """`input` where `condition` is true, and `other` elsewhere."""
+    if input is None or other is None:
+        raise TypeError("where takes a condition and two values; for the positions use nonzero(x, as_tuple=True)")
     shape, (condition, input, other) = broadcast(condition, input, other)
     if result_type(condition) is not bool_:
         raise TypeError(f"the condition of where must be bool, not {result_type(condition).name}")
@@ -331,4 +329,7 @@ def where(condition: Operand, input: Operand, other: Operand) -> Tensor:
 @pointwise_operator
 def masked_fill(input: Tensor, mask: Operand, value: Operand) -> Tensor:
     """`value` where `mask` is true, and `input` elsewhere, in the dtype of `input`."""
-    return where(mask, value, input).to(input.dtype)
+    input = operand(input)
+    if not is_number(value) and operand(value).shape:
+        raise ValueError(f"a fill value is a number or a 0-d tensor, not a tensor of shape {operand(value).shape}")
+    return where(mask, define((), lambda: element(value, (), input.dtype), input.dtype), input).to(input.dtype)

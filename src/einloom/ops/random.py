@@ -9,6 +9,7 @@ import math
 import operator as builtin
 import secrets
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ import numpy as np
 from einloom.core import opened
 from einloom.core.convert import from_data, operand
 from einloom.core.formula import broadcast_shapes, define, element
-from einloom.core.jit import operator
+from einloom.core.jit import eager_operator, operator
+from einloom.core.layout import MemoryFormat
 from einloom.core.state import Stateful
 from einloom.core.tensor import Tensor, active
 from einloom.core.trace import current
@@ -25,16 +27,16 @@ from einloom.ir.dtype import DType, bfloat16, float16, float32, float64, int32, 
 from einloom.ir.expr import Expr
 from einloom.ir.graph import Shape
 from einloom.ir.index import ZERO, Index, fixed, ravel
-from einloom.ops.create import as_shape, chosen_dtype
+from einloom.ops.create import as_shape, chosen_dtype, in_format
 from einloom.ops.join import stack
 from einloom.ops.pointwise import where
 
 __all__ = [
-    "Generator", "default_generator", "get_rng_state", "manual_seed", "rand", "rand_like", "randint", "randn",
-    "randn_like", "set_rng_state", "uniform",
+    "Generator", "default_generator", "get_rng_state", "manual_seed", "rand", "rand_like", "randint", "randint_like",
+    "randn", "randn_like", "set_rng_state", "uniform",
 ]  # fmt: skip
 
-_PRECISION = {bfloat16: 8, float16: 11, float32: 24, float64: 53}
+PRECISION = {bfloat16: 8, float16: 11, float32: 24, float64: 53}
 _RUN = 16  # neighbours take the same word of neighbouring blocks, so that a vector of them needs no shuffle
 
 
@@ -91,7 +93,7 @@ def _word(operands: Sequence[Expr], which: Index) -> Expr:
     return (place < 2).where((place < 1).where(words[0], words[1]), (place < 3).where(words[2], words[3]))
 
 
-class _Draw:
+class Draw:
     """One draw from a generator, or with `at` the values that its seed gives for that counter."""
 
     def __init__(self, generator: Generator | None, at: Any = None) -> None:
@@ -115,7 +117,7 @@ def _fraction(word: Callable[[Index], Expr], part: Index, dtype: DType) -> Expr:
         bits = ((word(part * 2 + 1).cast(uint64) << 32) | word(part * 2).cast(uint64)) >> 11
         return bits.cast(int64).cast(float64) * 2.0**-53
     bits = word(part) if dtype is float32 else word(part // 2) << ex.position(16 - part % 2 * 16, uint32)
-    return (bits >> (32 - _PRECISION[dtype])).cast(int32).cast(float32) * 2.0 ** -_PRECISION[dtype]
+    return (bits >> (32 - PRECISION[dtype])).cast(int32).cast(float32) * 2.0 ** -PRECISION[dtype]
 
 
 def _drawn(shape: Shape, dtype: DType, parts: int, value: Callable[[Index, Index], Expr]) -> Tensor:
@@ -129,8 +131,8 @@ def _drawn(shape: Shape, dtype: DType, parts: int, value: Callable[[Index, Index
     return define([size + -size % (_RUN * parts)], cell, dtype)[:size].view(shape)
 
 
-def _real(dtype: Any, device: Any = None) -> DType:
-    chosen = chosen_dtype(dtype, device)
+def _real(dtype: Any, device: Any = None, out: Tensor | None = None) -> DType:
+    chosen = chosen_dtype(dtype, device, out)
     if not chosen.is_floating_point:
         raise TypeError(f"these random numbers are floating-point, not {chosen.name}")
     return chosen
@@ -138,7 +140,7 @@ def _real(dtype: Any, device: Any = None) -> DType:
 
 @operator
 def _uniform(shape: Shape, dtype: DType, generator: Generator | None, at: Any = None, packed: bool = True) -> Tensor:
-    draw, parts = _Draw(generator, at), 16 // dtype.itemsize if packed else 1
+    draw, parts = Draw(generator, at), 16 // dtype.itemsize if packed else 1
     return _drawn(shape, dtype, parts, lambda block, part: draw.uniform(block, part, dtype))
 
 
@@ -146,12 +148,12 @@ def rand(
     *size: Any, generator: Generator | None = None, dtype: Any = None, device: Any = None, out: Tensor | None = None
 ) -> Tensor:
     """Uniform random numbers in [0, 1)."""
-    return _uniform(as_shape(size), _real(dtype, device), generator, out=out)
+    return _uniform(as_shape(size), _real(dtype, device, out), generator, out=out)
 
 
 @operator
 def _normal(shape: Shape, dtype: DType, generator: Generator | None) -> Tensor:
-    draw, wide = _Draw(generator), dtype.compute
+    draw, wide = Draw(generator), dtype.compute
 
     def box_muller(block: Index, part: Index) -> Expr:
         first, second = (draw.uniform(block, part // 2 * 2 + each, wide) for each in (0, 1))
@@ -165,17 +167,35 @@ def randn(
     *size: Any, generator: Generator | None = None, dtype: Any = None, device: Any = None, out: Tensor | None = None
 ) -> Tensor:
     """Random numbers from the standard normal distribution."""
-    return _normal(as_shape(size), _real(dtype, device), generator, out=out)
+    return _normal(as_shape(size), _real(dtype, device, out), generator, out=out)
 
 
-def rand_like(input: Tensor, *, generator: Generator | None = None, dtype: Any = None) -> Tensor:
-    """`rand`, with the shape and dtype of `input`."""
-    return rand(operand(input).shape, generator=generator, dtype=dtype or operand(input).dtype)
+@eager_operator
+def _like(
+    draw: Callable[..., Tensor],
+    input: Tensor,
+    *,
+    dtype: Any = None,
+    memory_format: MemoryFormat | None = None,
+    **options: Any,
+) -> Tensor:
+    return in_format(lambda like: draw(like.shape, dtype=dtype or like.dtype, **options), operand(input), memory_format)
 
 
-def randn_like(input: Tensor, *, generator: Generator | None = None, dtype: Any = None) -> Tensor:
-    """`randn`, with the shape and dtype of `input`."""
-    return randn(operand(input).shape, generator=generator, dtype=dtype or operand(input).dtype)
+def rand_like(input: Tensor, **options: Any) -> Tensor:
+    """`rand`, with the shape and dtype of `input`. It takes `memory_format` too."""
+    return _like(rand, input, **options)
+
+
+def randn_like(input: Tensor, **options: Any) -> Tensor:
+    """`randn`, with the shape and dtype of `input`. It takes `memory_format` too."""
+    return _like(randn, input, **options)
+
+
+def randint_like(input: Tensor, low: Any = None, high: Any = None, **options: Any) -> Tensor:
+    """`randint`, with the shape and dtype of `input`. It takes `memory_format` too."""
+    low, high = (0, low) if high is None else (low or 0, high)
+    return _like(partial(randint, int(low), int(high)), input, **options)
 
 
 @operator
@@ -193,7 +213,7 @@ def randint(
     dtype, shape = chosen_dtype(dtype, device, int64), as_shape([size])
     if not max(dtype.lowest, int64.lowest) <= low < high <= min(dtype.highest, int64.highest) + 1:
         raise ValueError(f"cannot draw {dtype.name} values from {low} up to {high}")
-    draw = _Draw(generator)
+    draw = Draw(generator)
 
     def value(*index: Index) -> Expr:
         """The top 64 bits of the range times a 128-bit fraction, which leaves no measurable bias."""
@@ -223,7 +243,7 @@ def uniform(at: Any = None, packed: bool = True, *, dtype: Any = None, generator
 @operator
 def fresh_key(generator: Generator | None = None) -> Tensor:
     """A key for `threefry4x32` that starts an independent stream."""
-    draw = _Draw(generator)
+    draw = Draw(generator)
     return define([4], lambda which: draw.word(ZERO, which))
 
 

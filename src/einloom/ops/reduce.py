@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import builtins
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from einloom.core.convert import operand
-from einloom.core.formula import elementwise, node, rank_of, reduced, reduction_dtype, winner, wrap
+from einloom.core.formula import node, rank_of, reduced, reduction_dtype, winner, wrap
 from einloom.core.jit import operator
 from einloom.core.tensor import Tensor
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import uint8
 from einloom.ir.expr import Expr
-from einloom.ir.graph import Node
 from einloom.ir.index import Axis, indices, make_axes, volume
 from einloom.ops.create import to
 from einloom.ops.pointwise import maximum, minimum
@@ -23,7 +21,7 @@ from einloom.ops.view import axis_numbers
 from einloom.transforms.sample import with_sparse_gradient
 
 __all__ = [
-    "all", "amax", "amin", "any", "argmax", "argmin", "logsumexp", "max", "mean", "min", "prod", "std", "sum", "var",
+    "all", "amax", "amin", "any", "argmax", "argmin", "logsumexp", "max", "mean", "min", "prod", "sum",
 ]  # fmt: skip
 
 Dims = int | Sequence[int] | None
@@ -139,42 +137,3 @@ def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -
 def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
     """The minimum of all elements; or `(values, indices)` along `dim`; or the smaller of two tensors."""
     return _extreme("min", input, dim, keepdim)
-
-
-def _variance(input: Tensor, dim: Dims | bool, unbiased: bool | None, keepdim: bool, correction: float | None) -> Node:
-    """In two passes. The second also sums the deviations, which cancels the rounding error of the mean."""
-    dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
-    wide = to(input, reduction_dtype("mean", input.dtype).compute)
-    deviation = wide - mean(wide, dim, True).detach()
-    count = volume(split_axes(input, dim, keepdim)[1])
-    freedom = builtins.max(count - (unbiased is not False if correction is None else correction), 0)
-    spread = sum(deviation * deviation, dim, keepdim) - sum(deviation, dim, keepdim) ** 2 / count
-    return node(spread.clamp(min=0) / freedom)
-
-
-@operator
-def var(
-    input: Tensor,
-    dim: Dims = None,
-    unbiased: bool | None = None,
-    keepdim: bool = False,
-    *,
-    correction: float | None = None,
-) -> Tensor:
-    """The variance, with `correction` (1 by default) taken from the count."""
-    return to(wrap(_variance(operand(input), dim, unbiased, keepdim, correction)), operand(input).dtype)
-
-
-@operator
-def std(
-    input: Tensor,
-    dim: Dims = None,
-    unbiased: bool | None = None,
-    keepdim: bool = False,
-    *,
-    correction: float | None = None,
-) -> Tensor:
-    """The standard deviation. Where it is 0, so is its gradient."""
-    variance = wrap(_variance(operand(input), dim, unbiased, keepdim, correction))
-    root = elementwise(lambda x: x.eq(0).where(0, x.eq(0).where(1, x).apply("sqrt")), variance)
-    return to(root, operand(input).dtype)

@@ -10,16 +10,18 @@ from typing import Any
 
 from einloom.core.convert import operand
 from einloom.core.formula import broadcast_shapes, element, require
+from einloom.core.layout import MemoryFormat
 from einloom.core.tensor import Tensor, active, axis_number, view
 from einloom.ir import expr as ex
 from einloom.ir.dtype import int64
 from einloom.ir.graph import Shape
 from einloom.ir.index import Index
-from einloom.ops.create import as_shape, clone
+from einloom.ops.create import as_shape, clone, to
 
 __all__ = [
     "broadcast_to", "chunk", "detach", "diagonal", "flatten", "movedim", "narrow", "permute", "reshape", "select",
-    "split", "squeeze", "stop_gradient", "t", "transpose", "unbind", "unflatten", "unsqueeze",
+    "split", "split_with_sizes", "squeeze", "stop_gradient", "t", "transpose", "unbind", "unflatten", "unsafe_split",
+    "unsafe_split_with_sizes", "unsqueeze",
 ]  # fmt: skip
 
 
@@ -55,9 +57,9 @@ def reshape(input: Tensor, *shape: Any) -> Tensor:
     return strict_view(input if input._layout.strides_as(full) is not None else clone(input), full)
 
 
-def contiguous(input: Tensor) -> Tensor:
-    """The tensor itself if it is row-major, or else a copy that is."""
-    return input if input.is_contiguous() else clone(input)
+def contiguous(input: Tensor, memory_format: MemoryFormat = MemoryFormat.contiguous_format) -> Tensor:
+    """The tensor itself if it is dense in a format, by default row-major, or else a copy that is."""
+    return to(input, memory_format=memory_format)
 
 
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
@@ -233,4 +235,15 @@ def detach(input: Tensor) -> Tensor:
     return trace.detach(input) if (trace := active.get()) else view(input, input.shape, input.stride())
 
 
+def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    """The windows of a dimension, as a new last one."""
+    input, dim = _along(input, dimension)
+    if not 0 <= size <= input.shape[dim] or step < 1:
+        raise ValueError(f"windows of size {size} and step {step} do not fit a dimension of size {input.shape[dim]}")
+    shape, strides = list(input.shape), list(input.stride())
+    shape[dim], strides[dim] = (shape[dim] - size) // step + 1, strides[dim] * step
+    return view(input, [*shape, size], [*strides, input.stride(dim)])
+
+
 stop_gradient = detach
+unsafe_split = unsafe_split_with_sizes = split_with_sizes = split

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from einloom.compiler.plan import Check, Launch, Place, Plan, Repeat
+from einloom.compiler.plan import Check, HostCall, Launch, Place, Plan, Repeat
+from einloom.ir.graph import Node
 from einloom.runtime import runner, threads
-from einloom.runtime.buffers import POOLED_BYTES, allocator
+from einloom.runtime.buffers import POOLED_BYTES, Array, allocator
 from einloom.runtime.cache import kernel_address
 
 STACK_BYTES = 48 << 10  # a smaller workspace lives on the native stack
@@ -43,9 +44,25 @@ def _method() -> _MethodDef:
     return method
 
 
+def _call_host(step: HostCall, first: int, bases: int) -> None:
+    def array(node: Node, place: Place) -> Array:
+        start = ctypes.c_size_t.from_address(bases + 8 * (first + place.base)).value + place.offset
+        memory = (ctypes.c_char * (node.size * node.dtype.itemsize)).from_address(start)
+        return np.frombuffer(memoryview(memory), node.dtype.numpy).reshape(node.shape)
+
+    step.node.function(array(step.node.operand, step.operand), array(step.node, step.result), *step.node.options)
+
+
+class _Encoded(np.ndarray[Any, Any]):
+    """An encoded plan, which keeps alive the functions that it points to."""
+
+    callbacks: list[Callable[[int], None]]
+
+
 class _Encoder:
     def __init__(self, bases: int) -> None:
         self.words: list[int] = []
+        self.callbacks: list[Callable[[int], None]] = []
         self.bases = bases
 
     def reserve(self, count: int) -> int:
@@ -67,6 +84,9 @@ class _Encoder:
                 self.words += [runner.LAUNCH, *header, *arguments]
             elif isinstance(step, Check):
                 self.words += [runner.CHECK, first + step.place.base, step.place.offset, step.number]
+            elif isinstance(step, HostCall):
+                self.callbacks.append(partial(_call_host, step, first))
+                self.words += [runner.HOST, id(self.callbacks[-1])]
             else:
                 self.repeat(step, first)
 
@@ -115,7 +135,8 @@ def load(plan: Plan, inputs: Sequence[Argument]) -> Callable[..., Any]:
         plan.cycles > GIL_CYCLES,
     )
     records = [word for argument in (*inputs, *[Argument()] * plan.results) for word in argument]
-    encoded = np.array([*header, *records, *encoder.words, runner.STOP], np.int64)
+    encoded = np.array([*header, *records, *encoder.words, runner.STOP], np.int64).view(_Encoded)
+    encoded.callbacks = encoder.callbacks
     run = _new_builtin(ctypes.addressof(_method()), encoded, None)
     if on_stack:
         return run

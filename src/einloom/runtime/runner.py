@@ -19,7 +19,8 @@ ARRAY, FLOAT, INTEGER = range(3)
 WRITTEN, CHANGES = 1, 2  # the plan overwrites it; it may lie elsewhere in the next call
 # Steps. LAUNCH: length, kernel, tasks, cycles a task, arguments. CHECK: base, offset, number.
 # POINT: to base, from base, offset. COUNT: base, value. REPEAT: base to count down, words to jump back.
-STOP, LAUNCH, CHECK, POINT, COUNT, REPEAT = range(6)
+# HOST: a Python function, to call with the address of the bases.
+STOP, LAUNCH, CHECK, POINT, COUNT, REPEAT, HOST = range(7)
 # Statuses. A failed check is a tuple of its number and its word.
 OVERLAP, NOT_AN_ARRAY = 1, 2
 
@@ -81,6 +82,15 @@ def _execute(
         with b.when(op.eq(REPEAT)):
             bases[step[1]] -= 1
             position.set(step.at((bases[step[1]] > 0).where(-step[2], 3)))
+        with b.when(op.eq(HOST)):
+            held = call(b, "PyGILState_Ensure", result=int32)
+            argument = call(b, "PyLong_FromVoidPtr", bases.pointer, result=POINTER)
+            returned = call(b, "PyObject_CallOneArg", step.address(1), argument, result=POINTER)
+            state[pool.INTERRUPTED] = returned.cast(int64).eq(0)
+            for reference in (argument, returned):
+                call(b, "Py_DecRef", reference)
+            call(b, "PyGILState_Release", held)
+            position.set(step.at(2))
         steps.again = op.ne(STOP) & failed.get().eq(0) & state[pool.INTERRUPTED].eq(0)
 
 
@@ -118,7 +128,7 @@ def _run() -> Builder:
         with b.when(plan[RELEASES_GIL].ne(0)):
             call(b, "PyEval_RestoreThread", state.address(pool.THREAD_STATE))
 
-    result = b.var(b.const(0, POINTER))  # null passes on the exception of a signal handler
+    result = b.var(b.const(0, POINTER))  # null passes on the exception of a signal handler or a host call
     with b.when(status.get().ne(0)):
         result.set(call(b, "PyLong_FromLongLong", status.get(), result=POINTER))
     with b.when(failed.get().ne(0)):

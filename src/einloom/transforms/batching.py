@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from einloom.ir import graph
 from einloom.ir.expr import Expr, Load
-from einloom.ir.graph import Formula, Node, Scan, Scatter, Variable
+from einloom.ir.graph import Formula, Host, Node, Scan, Scatter, Variable
 from einloom.ir.index import Axis, indices, make_axes
 from einloom.ir.rewrite import Rewriter
 from einloom.transforms.loop import Loop, opened
@@ -65,6 +65,8 @@ def batch(outputs: Sequence[Node], batched: Mapping[Node, Node], size: int) -> l
             )
         elif isinstance(node, Variable):
             found[node] = Variable(whole(node.value), whole(node.carrier), node.name)
+        elif isinstance(node, Host):
+            found[node] = Host(node.function, whole(node.operand), node.options, (size, *node.shape), node.dtype)
         elif isinstance(node, Scan):
             found.update(zip(node.results, _scan(node, found, size)))
     return [whole(output) for output in outputs]

@@ -11,7 +11,7 @@ from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import int64
 from einloom.ir.expr import Apply, Expr, Guard, Load, Reduce
-from einloom.ir.graph import Formula, Node, Result, Scan, Scatter, Variable
+from einloom.ir.graph import Formula, Host, Node, Result, Scan, Scatter, Variable
 from einloom.ir.index import Axis, Conditions, indices, ravel
 from einloom.ir.reduction import REDUCTIONS
 from einloom.ir.scalar import OPS
@@ -61,7 +61,7 @@ def _varying(root: Expr, active: Mapping[Node, object] | set[Node]) -> list[Expr
         if isinstance(expr, Load):
             varies = expr.source in active
         else:
-            flat = isinstance(expr, Apply) and expr.op != "cast" and OPS[expr.op].derivative is None
+            flat = isinstance(expr, Apply) and expr.op in OPS and OPS[expr.op].derivative is None
             varies = not flat and any(child in found for child in expr.children)
         if varies:
             found[expr] = None
@@ -178,7 +178,7 @@ def pull_back(seeds: Sequence[tuple[Node, Node]], inputs: Sequence[Node]) -> lis
         if isinstance(node, Scan) and node in active and any(result in cotangents for result in node.results):
             for source, part in pull_back_scan(node, cotangents, active, pull_back):
                 add(source, part)
-        elif node in cotangents and node in active and node not in leaves and not isinstance(node, Result):
+        elif node in cotangents and node in active and node not in leaves and not isinstance(node, Result | Host):
             for source, part in _contributions(node, cotangents[node], active):
                 add(source, part)
     return [cotangents.get(node) for node in inputs]

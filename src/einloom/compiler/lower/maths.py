@@ -104,6 +104,14 @@ def tanh(target: Target, x: Value) -> Value:
     return (abs(x) < 0.625).where(small, large).apply("copysign", x)
 
 
+def atan(target: Target, x: Value) -> Value:
+    large = abs(x) > 1
+    t = large.where(-1 / abs(x), abs(x))
+    tail = (t * (t * t)) * _polynomial(t * t, fit.ATAN[x.dtype.bits])
+    high, low = _pieces(_HALF_PI, _MANTISSA[x.dtype.bits], 2)
+    return large.where(((tail + low) + t) + high, tail + t).apply("copysign", x)
+
+
 def erf(target: Target, x: Value) -> Value:
     bits = x.dtype.bits
     small = x.muladd(_polynomial(x * x, fit.ERF[bits]), x)
@@ -247,6 +255,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "exp": exp,
     "expm1": expm1,
     "tanh": tanh,
+    "atan": atan,
     "erf": erf,
     "normal_cdf": normal_cdf,
     "log": log,

@@ -46,8 +46,10 @@ class _NestEmitter:
             condition for condition in nest.peeled if axis in condition.axes and condition not in points[0].proved
         ]
 
+        opposites = {nest.opposites[nest.peeled.index(condition)] for condition in peeled}
+
         def interior(at: Value) -> None:
-            proved = [replace(point, proved=point.proved | set(peeled)) for point in points]
+            proved = [replace(p, proved=p.proved | set(peeled), refuted=p.refuted | opposites) for p in points]
             copies = [point.moved(axis, at, copy * lanes) for point in proved for copy in range(level.unroll)]
             self.descend(depth + 1, copies, varying | {axis} if width > 1 else varying)
 

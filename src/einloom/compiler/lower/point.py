@@ -52,7 +52,7 @@ def both(first: Value | None, second: Value | None) -> Value | None:
 class Point:
     """Each axis is `at` a value plus a constant. Lanes count along `vector`; `tail` masks those past its end.
 
-    Loads happen only where `predicate` holds. The conditions in `proved` are known to hold.
+    Loads happen only where `predicate` holds. The conditions in `proved` are known to hold, those in `refuted` not to.
     """
 
     frame: Frame
@@ -63,6 +63,7 @@ class Point:
     tail: Value | None = None
     predicate: Value | None = None
     proved: frozenset[Index] = frozenset()
+    refuted: frozenset[Index] = frozenset()
     values: dict[Expr, Value] = field(default_factory=dict)
 
     def moved(self, axis: Axis, base: Value, offset: int = 0) -> Point:
@@ -191,6 +192,8 @@ class Point:
         match expr:
             case Apply(op="cast"):
                 return convert(self.value(expr.operands[0]), expr.dtype, target)
+            case Apply(op="bitcast"):
+                return self.value(expr.operands[0]).bitcast(expr.dtype)
             case Apply():
                 operands = [self.value(operand) for operand in expr.operands]
                 return (
@@ -203,6 +206,8 @@ class Point:
             case Position():
                 return self.index(expr.index, expr.dtype)
         assert isinstance(expr, Guard)
+        if not self.refuted.isdisjoint(expr.conditions):
+            return builder.const(0, expr.dtype)
         test = self.holds(expr.conditions)
         inside = self.under(test).value(expr.body)
         return inside if test is None else test.where(inside, 0)

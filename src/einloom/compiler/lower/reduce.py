@@ -9,7 +9,7 @@ from functools import reduce
 from einloom.compiler.kernel import Level, Nest
 from einloom.compiler.lower.point import Point, both, floor_divide
 from einloom.ir.dtype import bool_, float64, int32
-from einloom.ir.expr import Apply, Reduce
+from einloom.ir.expr import Apply, Reduce, walk
 from einloom.ir.index import Axis, Index
 from einloom.ir.loops import Value, Var
 from einloom.ir.reduction import REDUCTIONS, State, identity
@@ -71,6 +71,11 @@ class Reducer:
         ]
         self.totals: list[Var] = []
         self.saw_nan: Var | None = None
+        # Where a term keeps the adders busy, the sum goes to the multipliers, by a 1 that LLVM cannot see through.
+        adds = any(isinstance(part, Apply) and part.op in ("add", "sub") for part in walk(reduction.term))
+        frame, self.one = points[0].frame, None
+        if nest.tiled and adds and reduction.op == "sum" and reduction.dtype.is_floating_point:
+            self.one = (frame.task >= 0).cast(reduction.dtype) if frame.kernel.target.vector_bytes > 16 else None
 
     def neutral(self) -> list[Value]:
         dtypes = [part.dtype for part in self.reduction.term]
@@ -138,6 +143,17 @@ class Reducer:
             with builder.loop(loop.end, stop, lanes, guarded) as loop:
                 tail = tail_mask(points[0], stop - loop.counter)
                 self.accumulate([replace(point.moved(axis, loop.counter), tail=tail) for point in points], 0)
+        elif is_open := REDUCTIONS[self.reduction.op].is_open:
+            position = builder.var(start)
+            with builder.repeat() as trials:
+                here = position.get()
+                self.descend(depth + 1, [point.moved(axis, here) for point in points])
+                position.set(here + 1)
+                waiting = [
+                    is_open(self.gathered(copies)) & (point.tail or True)
+                    for point, copies in zip(points, self.accumulators)
+                ]
+                trials.again = (here + 1 < stop) & reduce(Value.__or__, waiting).any()
         elif level.unroll > 1:
             for offset in range(level.unroll):
                 self.descend(depth + 1, [point.moved(axis, start, offset) for point in points])
@@ -156,6 +172,8 @@ class Reducer:
             new: State
             if fused:
                 new = (inside.value(term.children[0]).muladd(inside.value(term.children[1]), old[0]),)
+            elif self.one:
+                new = (inside.value(term).muladd(self.one, old[0]),)
             elif self.saw_nan:
                 value = inside.value(term)
                 new = (((value > old[0]) if reduction.op == "max" else (value < old[0])).where(value, old[0]),)

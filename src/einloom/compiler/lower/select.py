@@ -24,13 +24,7 @@ class Selector:
 
     def key(self, point: Point) -> Value:
         """A signed integer that is larger for a better value."""
-        value = point.value(self.selection.term[0])
-        signed = SIGNED[value.dtype.bits]
-        if value.dtype.is_floating_point:
-            bits = (value + 0.0).bitcast(signed)  # the addition turns -0.0 into 0.0
-            key = value.isnan().where(signed.highest, (bits < 0).where(bits ^ signed.highest, bits))
-        else:
-            key = value.cast(signed) if value.dtype.is_signed else value.cast(signed) ^ signed.lowest
+        key = point.value(self.selection.term[0]).order_key()
         return key if self.selection.op == "largest" else ~key
 
     def key_at(self, position: Value) -> Value:

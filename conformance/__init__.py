@@ -1,0 +1,1 @@
+"""Runs PyTorch's own test samples against einloom. `make conformance` runs them all."""

@@ -1,0 +1,73 @@
+"""An ATen operator: one function behind all of its overloads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from einloom.core.autodiff import vjp
+from einloom.core.formula import store_result
+from einloom.core.jit import operator
+from einloom.core.tensor import Tensor
+from einloom.ops.create import zeros
+
+
+class Packet:
+    """Call it, or any overload of it such as `.default` or `.out`: the arguments choose the overload.
+
+    `outs` are ATen's names for the `out` arguments. `out=` with a tensor or a tuple works for every operator.
+    """
+
+    def __init__(self, function: Callable[..., Any], *outs: str) -> None:
+        self.function, self.outs = function, outs
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            if "self" in kwargs:
+                args = (*args, kwargs.pop("self"))
+            if self.outs and self.outs[-1] in kwargs:
+                outs = tuple(kwargs.pop(name) for name in self.outs)
+                kwargs["out"] = outs if len(outs) > 1 else outs[0]
+        return self.function(*args, **kwargs)
+
+    def __getattr__(self, overload: str) -> Packet:
+        if overload.startswith("_"):
+            raise AttributeError(overload)
+        return self
+
+
+Table = dict[str, Packet]
+
+
+def formula(function: Callable[..., Any], *outs: str) -> Packet:
+    """An operator that is a composition of others, compiled as one."""
+    return Packet(operator(function), *outs)
+
+
+def backward(function: Callable[..., Any]) -> Packet:
+    return formula(function, "grad_input")
+
+
+def numbered(count: int) -> list[str]:
+    return [f"out{n}" for n in range(count)]
+
+
+def pulled(gradient: Any, function: Callable[..., Any], input: Tensor, *settings: Any, **named: Any) -> Tensor:
+    """The gradient of `function(input, *settings)` by its input."""
+    return vjp(lambda x: function(x, *settings, **named), input)[1](gradient)[0]
+
+
+def transposed(gradient: Tensor, function: Callable[..., Tensor], shape: Sequence[int], *settings: Any) -> Tensor:
+    """The gradient of a linear `function`, which needs only the shape of its input."""
+    return pulled(gradient, function, zeros(shape, dtype=gradient.dtype), *settings)
+
+
+def derived(forward: Callable[..., Any]) -> Packet:
+    """The backward operator that takes a gradient and then the arguments of `forward`."""
+    return backward(
+        lambda grad_output, self, *settings, **named: pulled(grad_output, forward, self, *settings, **named)
+    )
+
+
+def in_place(packet: Packet) -> Packet:
+    return formula(lambda self, *args, **kwargs: store_result(self, packet(self, *args, **kwargs)))

@@ -1,0 +1,168 @@
+"""Recurrent layers and cells, with PyTorch's names, arguments and parameter names."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from einloom.core.convert import operand
+from einloom.core.tensor import Tensor
+from einloom.nn.module import Module, Parameter, fan_in_uniform
+from einloom.nn.utils.rnn import PackedSequence
+from einloom.ops.create import zeros
+from einloom.ops.recurrent import CELLS, State, cell, recurrence
+
+__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
+
+
+class _Recurrent(Module):
+    kind: str
+
+    def __init__(self, input_size: int, hidden_size: int, bias: bool, dtype: Any, input_sizes: dict[str, int]) -> None:
+        super().__init__()
+        if hidden_size < 1 or not input_sizes:
+            raise ValueError("a recurrent layer needs a positive hidden size and number of layers")
+        self.input_size, self.hidden_size, self.bias = input_size, hidden_size, bias
+        rows, names = CELLS[self.kind].gates * hidden_size, []
+        for suffix, size in input_sizes.items():
+            shapes = {
+                "weight_ih": (rows, size),
+                "weight_hh": (rows, hidden_size),
+                "bias_ih": (rows,),
+                "bias_hh": (rows,),
+            }
+            for name, shape in list(shapes.items())[: 4 if bias else 2]:
+                setattr(self, name + suffix, Parameter(fan_in_uniform(shape, hidden_size, dtype)))
+                names.append(name + suffix)
+        self._weight_names = tuple(names)
+
+    def _weights(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self._weight_names]
+
+    def _initial(self, hx: Any, *shape: int) -> State:
+        if hx is None:
+            return (zeros(*shape, self.hidden_size, dtype=self._weights()[0].dtype),) * CELLS[self.kind].states
+        return tuple(map(operand, hx if isinstance(hx, tuple | list) else [hx]))
+
+    def extra_repr(self) -> str:
+        return f"{self.input_size}, {self.hidden_size}"
+
+
+def _nonlinearity(name: str) -> str:
+    if name not in ("tanh", "relu"):
+        raise ValueError(f"the nonlinearity must be 'tanh' or 'relu', not {name!r}")
+    return name
+
+
+class _Cell(_Recurrent):
+    def __init__(self, input_size: int, hidden_size: int, bias: bool = True, *, dtype: Any = None) -> None:
+        super().__init__(input_size, hidden_size, bias, dtype, {"": input_size})
+
+    def forward(self, input: Tensor, hx: Any = None) -> Any:
+        state = cell(self.kind, input, self._initial(hx, *input.shape[:-1]), self._weights())
+        return state if len(state) > 1 else state[0]
+
+
+class RNNCell(_Cell):
+    """One step of an Elman network."""
+
+    def __init__(
+        self, input_size: int, hidden_size: int, bias: bool = True, nonlinearity: str = "tanh", *, dtype: Any = None
+    ) -> None:
+        self.kind = _nonlinearity(nonlinearity)
+        super().__init__(input_size, hidden_size, bias, dtype=dtype)
+
+
+class LSTMCell(_Cell):
+    """One step of a long short-term memory. Its state is a pair `(h, c)`."""
+
+    kind = "lstm"
+
+
+class GRUCell(_Cell):
+    """One step of a gated recurrent unit."""
+
+    kind = "gru"
+
+
+class _Layers(_Recurrent):
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        dtype: Any = None,
+    ) -> None:
+        suffixes = ("", "_reverse")[: 1 + bidirectional]
+        sizes = {
+            f"_l{n}{suffix}": hidden_size * len(suffixes) if n else input_size
+            for n in range(num_layers)
+            for suffix in suffixes
+        }
+        super().__init__(input_size, hidden_size, bias, dtype, sizes)
+        self.num_layers, self.batch_first, self.dropout, self.bidirectional = (
+            num_layers,
+            batch_first,
+            dropout,
+            bidirectional,
+        )
+
+    def _run(
+        self, input: Tensor, state: State, batch_first: bool = False, batch_sizes: tuple[int, ...] = ()
+    ) -> tuple[Tensor, State]:
+        settings = self.num_layers, self.bidirectional, batch_first, self.dropout if self.training else 0
+        return recurrence(self.kind, input, state, self._weights(), *settings, batch_sizes)
+
+    def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
+        count = self.num_layers * (1 + self.bidirectional)
+        output: Any
+        if isinstance(input, PackedSequence):
+            state = _reordered(self._initial(hx, count, input.batch_sizes[0]), input.sorted_indices)
+            data, state = self._run(input.data, state, batch_sizes=input.batch_sizes)
+            output, state = input._replace(data=data), _reordered(state, input.unsorted_indices)
+        elif input.ndim == 2:
+            output, state = self._run(
+                operand(input)[:, None], tuple(each[:, None] for each in self._initial(hx, count))
+            )
+            output, state = output[:, 0], tuple(each[:, 0] for each in state)
+        else:
+            output, state = self._run(
+                input, self._initial(hx, count, input.shape[not self.batch_first]), self.batch_first
+            )
+        return output, state if len(state) > 1 else state[0]
+
+
+def _reordered(state: State, order: Tensor | None) -> State:
+    return state if order is None else tuple(each.index_select(1, order) for each in state)
+
+
+class RNN(_Layers):
+    """Layers of an Elman network. Calling it gives the outputs and the final state."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        self.kind = _nonlinearity(nonlinearity)
+        super().__init__(input_size, hidden_size, num_layers, *args, **kwargs)
+
+
+class LSTM(_Layers):
+    """Layers of long short-term memory. Calling it gives the outputs and the final `(h, c)`."""
+
+    kind = "lstm"
+
+
+class GRU(_Layers):
+    """Layers of gated recurrent units. Calling it gives the outputs and the final state."""
+
+    kind = "gru"

@@ -1,0 +1,73 @@
+"""Batches of sequences of different lengths."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from einloom.core.convert import operand
+from einloom.core.formula import known
+from einloom.core.tensor import Tensor
+from einloom.ops.create import tensor
+from einloom.ops.join import stack
+from einloom.ops.pad import pad
+from einloom.ops.recurrent import batch_sizes_of, packed, presence, unpacked
+
+__all__ = ["PackedSequence", "pack_padded_sequence", "pack_sequence", "pad_packed_sequence", "pad_sequence"]
+
+
+class PackedSequence(NamedTuple):
+    """The rows of the sequences step by step, longest sequence first. `batch_sizes` is a tuple, since it is a shape."""
+
+    data: Tensor
+    batch_sizes: tuple[int, ...]
+    sorted_indices: Tensor | None = None
+    unsorted_indices: Tensor | None = None
+
+
+def pack_padded_sequence(
+    input: Tensor, lengths: Any, batch_first: bool = False, enforce_sorted: bool = True
+) -> PackedSequence:
+    """Packs a padded batch. Under `jit`, give the lengths as a list: they decide the size of the result."""
+    padded = operand(input).transpose(0, 1) if batch_first else operand(input)
+    if enforce_sorted:
+        sizes = batch_sizes_of(lengths, padded)
+        return PackedSequence(packed(padded, sizes), sizes)
+    lengths = known(lengths, "the size of a packed sequence") if isinstance(lengths, Tensor) else np.asarray(lengths)
+    order = np.argsort(-lengths.astype(np.int64), kind="stable")
+    sizes = batch_sizes_of(lengths[order], padded)
+    return PackedSequence(packed(padded[:, order], sizes), sizes, tensor(order), tensor(np.argsort(order)))
+
+
+def pad_packed_sequence(
+    sequence: PackedSequence, batch_first: bool = False, padding_value: float = 0.0, total_length: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """The padded batch in its original order, and the lengths."""
+    padded, lengths = (
+        unpacked(sequence.data, sequence.batch_sizes, padding_value),
+        tensor(presence(sequence.batch_sizes).sum(0)),
+    )
+    if total_length is not None:
+        if total_length < len(padded):
+            raise ValueError(f"total_length {total_length} is less than the longest sequence, {len(padded)}")
+        padded = _lengthened(padded, total_length, padding_value)
+    if sequence.unsorted_indices is not None:
+        padded, lengths = padded[:, sequence.unsorted_indices], lengths[sequence.unsorted_indices]
+    return padded.transpose(0, 1) if batch_first else padded, lengths
+
+
+def _lengthened(sequence: Tensor, length: int, value: float) -> Tensor:
+    return pad(sequence, [0] * (2 * sequence.ndim - 1) + [length - len(sequence)], value=value)
+
+
+def pad_sequence(sequences: Sequence[Tensor], batch_first: bool = False, padding_value: float = 0.0) -> Tensor:
+    """Stacks sequences, each padded at its end to the longest."""
+    longest = max(map(len, sequences), default=0)
+    return stack([_lengthened(operand(each), longest, padding_value) for each in sequences], int(not batch_first))
+
+
+def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> PackedSequence:
+    """Packs a list of sequences."""
+    return pack_padded_sequence(pad_sequence(sequences), list(map(len, sequences)), enforce_sorted=enforce_sorted)

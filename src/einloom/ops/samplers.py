@@ -1,0 +1,301 @@
+"""Samplers beyond the uniform and the normal. Rejection is a reduction that stops at the first accepted trial."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from einloom.core.convert import operand
+from einloom.core.formula import (
+    broadcast_shapes,
+    define,
+    element,
+    node,
+    refuse,
+    result_type,
+    table,
+    with_derivative,
+    wrap,
+)
+from einloom.core.jit import operator
+from einloom.core.tensor import Tensor
+from einloom.ir import expr as ex
+from einloom.ir import graph
+from einloom.ir.dtype import float64, int32, int64
+from einloom.ir.expr import Expr
+from einloom.ir.graph import Shape
+from einloom.ir.index import Index, fixed, indices, make_axes, ravel
+from einloom.ops.create import to
+from einloom.ops.norm import real
+from einloom.ops.pointwise import where
+from einloom.ops.random import PRECISION, Draw, Generator, rand, randint, randn
+
+__all__ = ["bernoulli", "binomial", "multinomial", "normal", "poisson", "randperm"]
+
+MAX_TRIALS = 256  # each sampler accepts more than half of its trials
+SMALL_MEAN, SMALL_TERMS = 10, 42  # below this mean, inverting the first terms leaves out less than 1e-13
+
+
+def _first_accepted(shape: Shape, generator: Generator | None, trial: Callable[..., Expr]) -> Tensor:
+    """`trial(index, uniform)` gives a sample, or NaN to reject. `uniform(n)` is one of four values in (0, 1)."""
+    draw = Draw(generator)
+    *axes, attempt = make_axes([*shape, MAX_TRIALS])
+    block = attempt.index * math.prod(shape) + ravel(indices(axes), shape)
+
+    def uniform(which: int) -> Expr:
+        return (draw.word(block, fixed(which)).cast(float64) + 0.5) * 2.0**-32
+
+    return wrap(graph.formula(axes, ex.reduce("first", [attempt], [trial(indices(axes), uniform)]))).detach()
+
+
+def _log(x: Expr) -> Expr:
+    return x.apply("log")
+
+
+def _stirling_error(k: Expr) -> Expr:
+    """`log(k!) - ((k + 1/2) log(k + 1) - (k + 1) + log(2 pi) / 2)`."""
+    exact = [math.lgamma(n + 1) - (n + 0.5) * math.log(n + 1) + n + 1 - math.log(2 * math.pi) / 2 for n in range(16)]
+    inverse = 1 / (k + 1)
+    series = (1 / 12 - (1 / 360 - inverse * inverse / 1260) * inverse * inverse) * inverse
+    return (k < 16).where(node(table(np.array(exact)))[[ex.lookup((k < 16).where(k, 0).cast(int32), 16)]], series)
+
+
+def _inverted(uniform: Tensor, first: Tensor, ratio: Callable[..., Expr], *parameters: Tensor) -> Tensor:
+    """The count at which a distribution function passes `uniform`, from `P(0)` and `P(k) / P(k - 1)`."""
+
+    def body(*index: Index) -> Expr:
+        left, mass = element(uniform, index), element(first, index)
+        found: Expr = ex.const(0, float64)
+        for k in range(1, SMALL_TERMS):
+            left, mass = left - mass, mass * ratio(k, *(element(each, index) for each in parameters))
+            found += ((left >= 0) & (mass > 0)).cast(float64)
+        return found
+
+    return define(uniform.shape, body)
+
+
+def _hormann(u: Expr, a: Expr, b: Expr, centre: Expr) -> tuple[Expr, Expr]:
+    """The candidate of a transformed rejection (Hörmann, 1993), and the slope of the transformation there."""
+    edge = 0.5 - abs(u - 0.5)
+    return ((a * 2 / edge + b) * (u - 0.5) + centre).apply("floor"), a / (edge * edge) + b
+
+
+def _refuse_any(fails: Tensor, message: str) -> None:
+    refuse(element(fails, indices(make_axes(fails.shape))), ValueError(message))
+
+
+@operator
+def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
+    """Poisson counts with the given rates."""
+    rate = to(real(input, "poisson"), float64).detach()
+    _refuse_any(~((rate >= 0) & rate.isfinite()), "a Poisson rate must be finite and non-negative")
+
+    def trial(index: Sequence[Index], uniform: Callable[[int], Expr]) -> Expr:
+        mean = element(rate, index)
+        b = 0.931 + 2.53 * mean.apply("sqrt")
+        k, slope = _hormann(uniform(0), -0.059 + 0.02483 * b, b, mean + 0.43)
+        # The logarithm of the mass, arranged so that nothing large cancels.
+        gap = k + 1 - mean
+        mass = gap - k * (gap / mean).apply("log1p") - _log((k + 1) * (2 * math.pi)) * 0.5 - _stirling_error(k)
+        accepted = (k >= 0) & (_log(uniform(1) * (1.1239 + 1.1328 / (b - 3.4)) / slope) <= mass)
+        return (accepted | (mean < SMALL_MEAN)).where(k.isnan().where(0, k), math.nan)
+
+    small = _inverted(
+        rand(rate.shape, generator=generator, dtype=float64), (-rate).exp(), lambda k, mean: mean * (1 / k), rate
+    )
+    return to(where(rate < SMALL_MEAN, small, _first_accepted(rate.shape, generator, trial)), input.dtype)
+
+
+@operator
+def binomial(count: Tensor, prob: Tensor, generator: Generator | None = None) -> Tensor:
+    """The number of successes in `count` trials that each have probability `prob`."""
+    shape, dtype = (
+        broadcast_shapes(operand(count).shape, operand(prob).shape),
+        result_type(count, real(prob, "binomial")),
+    )
+    total, given = (to(operand(each), float64).detach().expand(shape) for each in (count, prob))
+    _refuse_any(
+        ~((given >= 0) & (given <= 1) & (total >= 0) & total.isfinite()),
+        "binomial needs finite counts >= 0, and probabilities",
+    )
+    total, chance = total.floor(), given.minimum(1 - given)
+
+    def trial(index: Sequence[Index], uniform: Callable[[int], Expr]) -> Expr:
+        n, p = element(total, index), element(chance, index)
+        spread, mode, odds = (n * p * (1 - p)).apply("sqrt"), ((n + 1) * p).apply("floor"), p / (1 - p)
+        b = 1.15 + 2.53 * spread
+        k, slope = _hormann(uniform(0), -0.0873 + 0.0248 * b + 0.01 * p, b, n * p + 0.5)
+        mass = (mode + 0.5) * _log((mode + 1) / (odds * (n - mode + 1))) + (n + 1) * ((k - mode) / (n - k + 1)).apply(
+            "log1p"
+        )
+        mass += (k + 0.5) * _log(odds * (n - k + 1) / (k + 1))
+        mass += _stirling_error(mode) + _stirling_error(n - mode) - _stirling_error(k) - _stirling_error(n - k)
+        accepted = (k >= 0) & (k <= n) & (_log(uniform(1) * (2.83 + 5.1 / b) * spread / slope) <= mass)
+        return (accepted | (n * p < SMALL_MEAN)).where(k.isnan().where(0, k), math.nan)
+
+    uniform, none = rand(shape, generator=generator, dtype=float64), (total * (-chance).log1p()).exp()
+    small = _inverted(
+        uniform, none, lambda k, n, odds: ((n + (1 - k)) * (odds * (1 / k))).maximum(0), total, chance / (1 - chance)
+    )
+    found = where(total * chance < SMALL_MEAN, small, _first_accepted(shape, generator, trial))
+    return to(where(given > 0.5, total - found, found), dtype)
+
+
+def _digamma(x: Expr) -> Expr:
+    inverse = 1 / (x + 10)
+    z = inverse * inverse
+    series = z * (1 / 12 - z * (1 / 120 - z * (1 / 252 - z * (1 / 240 - z / 132))))
+    return _log(x + 10) - inverse * 0.5 - series - sum(1 / (x + n) for n in range(10))
+
+
+def _half_line_integral(integrand: Callable[..., Expr], *operands: Tensor) -> Tensor:
+    """The integral of `integrand(s, *operands)` over `s > 0`, by the double-exponential rule, if it decays near 1."""
+    u = np.arange(-3.2, 4.5, 0.12)
+    nodes, weights = np.exp(u - np.exp(-u)), np.exp(u - np.exp(-u)) * (1 + np.exp(-u)) * 0.12
+    *axes, point = make_axes([*broadcast_shapes(*(each.shape for each in operands)), len(u)])
+    s, weight = (element(table(each), [point.index]) for each in (nodes, weights))
+    term = weight * integrand(s, *(element(each, indices(axes)) for each in operands))
+    return wrap(graph.formula(axes, ex.reduce("sum", [point], [term])))
+
+
+def _digamma_of(x: Tensor) -> Tensor:
+    return define(x.shape, lambda *index: _digamma(element(x, index)))
+
+
+def _log_gamma_slope(alpha: Tensor, log_x: Tensor) -> Tensor:
+    """How `log x` moves with `alpha` at a fixed quantile: an integral over whichever tail is the nearer."""
+    x = log_x.exp()
+    sign = where(x < alpha + 1, -1.0, 1.0).double()
+    scale = 1 / ((alpha - x).abs() + x.sqrt().minimum(alpha.sqrt()))
+
+    def integrand(s: Expr, alpha: Expr, x: Expr, centred: Expr, step: Expr) -> Expr:
+        return (centred + s * step) * (alpha * (s * step) - x * (s * step).apply("expm1")).apply("exp")
+
+    return _half_line_integral(integrand, alpha, x, log_x - _digamma_of(alpha), sign * scale) * (sign * scale)
+
+
+@operator
+def standard_gamma_grad(input: Tensor, output: Tensor) -> Tensor:
+    """The derivative of a gamma sample `output` by its concentration."""
+    x = to(real(output, "the gamma gradient"), float64)
+    return to(where(x == 0, 0, x * _log_gamma_slope(to(operand(input), float64), x.log())), result_type(input, output))
+
+
+@operator
+def dirichlet_grad(x: Tensor, alpha: Tensor, total: Tensor) -> Tensor:
+    """The derivative of a Beta(alpha, total - alpha) sample `x` by `alpha`, divided by `1 - x`."""
+    t, a, n = (to(real(each, "the Dirichlet gradient"), float64) for each in (x, alpha, total))
+    sign = where(t * (n + 2) < a + 1, -1.0, 1.0).double()
+    step = sign / ((a - n * t).abs() + (n * t * (1 - t)).sqrt().minimum(a.minimum(n - a).sqrt()))
+
+    def integrand(s: Expr, t: Expr, a: Expr, n: Expr, centred: Expr, step: Expr) -> Expr:
+        shift = s * step  # in the logit of x
+        growth = (shift > 600).where(shift + _log(t), (t * shift.minimum(600).apply("expm1")).apply("log1p"))
+        return (centred + shift - growth) * (a * shift - n * growth).apply("exp")
+
+    slope = _half_line_integral(integrand, t, a, n, t.log() - _digamma_of(a) + _digamma_of(n), step) * step
+    return to(where(t == 0, 0, t * slope), result_type(x, alpha, total))
+
+
+def _log_gamma_sample(concentration: Tensor, generator: Generator | None) -> Tensor:
+    """By Marsaglia and Tsang's method. A small concentration's sample is too small for anything but its logarithm."""
+    given = to(real(concentration, "the gamma distribution"), float64)
+    alpha = given.detach()
+    _refuse_any(~((alpha > 0) & alpha.isfinite()), "a concentration must be finite and positive")
+
+    def trial(index: Sequence[Index], uniform: Callable[[int], Expr]) -> Expr:
+        a = element(alpha, index)
+        d = (a < 1).where(a + 1, a) - 1 / 3
+        z = (_log(uniform(0)) * -2 / (d * 9)).apply("sqrt") * (uniform(1) * (2 * math.pi)).apply("sin")
+        log_v = z.apply("log1p") * 3
+        accepted = _log(uniform(2)) < d * (log_v - z * (3 + z * (z - 1.5)))
+        return accepted.where(_log(d) + log_v + (a < 1).where(_log(uniform(3)) / a, 0), math.nan)
+
+    sample = _first_accepted(alpha.shape, generator, trial)
+    return with_derivative(sample, given * _log_gamma_slope(alpha, sample))
+
+
+def _above_zero(samples: Tensor, like: Tensor, highest: float) -> Tensor:
+    dtype = operand(like).dtype
+    tiny = 4 / dtype.largest_finite
+    return with_derivative(to(samples.clamp(tiny, highest), dtype), samples)
+
+
+@operator
+def standard_gamma(input: Tensor, generator: Generator | None = None) -> Tensor:
+    """Gamma samples with the given concentrations. They have a first derivative by them, and are never 0."""
+    return _above_zero(_log_gamma_sample(input, generator).exp(), input, math.inf)
+
+
+@operator
+def sample_dirichlet(input: Tensor, generator: Generator | None = None) -> Tensor:
+    """Dirichlet samples along the last dimension. They have a first derivative, and are never 0 or 1."""
+    highest = 1 - 2.0 ** -PRECISION[real(input, "the Dirichlet distribution").dtype]
+    return _above_zero(_log_gamma_sample(input, generator).softmax(-1), input, highest)
+
+
+@operator
+def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:
+    """1 with the given probabilities, and otherwise 0."""
+    chance = real(input, "bernoulli")
+    _refuse_any(~((chance >= 0) & (chance <= 1)), "a probability must be between 0 and 1")
+    return to(rand(chance.shape, generator=generator, dtype=chance.dtype.compute) < chance, chance.dtype)
+
+
+@operator
+def normal(
+    mean: Any = 0.0, std: Any = 1.0, size: Sequence[int] | None = None, *, generator: Generator | None = None
+) -> Tensor:
+    """Normal samples with the given means and standard deviations."""
+    shape = broadcast_shapes(*(getattr(each, "shape", ()) for each in (mean, std))) if size is None else size
+    return randn(shape, generator=generator, dtype=result_type(mean, std, 1.0)) * std + mean
+
+
+@operator
+def randperm(n: int, *, generator: Generator | None = None, dtype: Any = int64) -> Tensor:
+    """The integers below `n`, in random order."""
+    return to(randint(int64.highest, (n,), generator=generator).argsort(), dtype)
+
+
+@operator
+def multinomial(
+    input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
+) -> Tensor:
+    """Positions along the last dimension, drawn in proportion to non-negative weights."""
+    weights = to(real(input, "multinomial"), float64).detach()
+    if not weights.shape or num_samples < 1:
+        raise ValueError(f"cannot draw {num_samples} samples from weights of shape {weights.shape}")
+    _refuse_any(~((weights >= 0) & weights.isfinite()), "the weights must be finite and non-negative")
+    _refuse_any((weights > 0).sum(-1) < (1 if replacement else num_samples), "too few weights are positive")
+    if not replacement:  # a race of exponential clocks
+        clocks = -(-rand(weights.shape, generator=generator, dtype=float64)).log1p()
+        return where(weights > 0, weights / clocks, -1).topk(num_samples).indices
+    ends = weights.cumsum(-1)
+    targets = rand(*weights.shape[:-1], num_samples, generator=generator, dtype=float64) * ends[..., -1:]
+    return (ends[..., None, :-1] <= targets[..., None]).sum(-1)
+
+
+@operator
+def random_(input: Tensor, low: int | None = None, high: Any = ..., *, generator: Generator | None = None) -> Tensor:
+    """Fills with uniform integers below a bound or between two. With none, up to the largest that is exact."""
+    dtype = input.dtype
+    top = 2 ** PRECISION[dtype] + 1 if dtype.is_floating_point else min(dtype.highest, int64.highest) + 1
+    low, high = (0, low) if high is ... else (low or 0, high)
+    return input.copy_(randint(low, top if high is None else high, input.shape, generator=generator, dtype=dtype))
+
+
+@operator
+def uniform_(input: Tensor, low: float = 0.0, high: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    """Fills with uniform samples between two bounds."""
+    if not low <= high:
+        raise ValueError(f"the bounds {low} and {high} are not in order")
+    return input.copy_(rand(input.shape, generator=generator, dtype=input.dtype) * (high - low) + low)
+
+
+@operator
+def normal_(input: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    """Fills with normal samples."""
+    return input.copy_(randn(input.shape, generator=generator, dtype=input.dtype.compute) * std + mean)

@@ -1,0 +1,178 @@
+"""Copies of a tensor with some of its elements replaced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from einloom.core.convert import operand
+from einloom.core.formula import broadcast_shapes, define, element, is_number, node, refuse, wrap
+from einloom.core.jit import eager_operator, operator
+from einloom.core.tensor import Tensor, axis_number
+from einloom.ir import expr as ex
+from einloom.ir import graph
+from einloom.ir.dtype import bool_
+from einloom.ir.index import Index, indices
+from einloom.ops.create import clone, to, zeros
+from einloom.ops.gather import along_rows, at_positions
+
+__all__ = [
+    "diagonal_scatter", "index_add", "index_copy", "index_fill", "masked_scatter", "masked_select", "put", "scatter",
+    "scatter_add", "select_scatter", "slice_scatter", "tril", "triu",
+]  # fmt: skip
+
+
+def _scattered(input: Tensor, axes: Any, place: Any, value: Any, accumulate: bool) -> Tensor:
+    base = node(to(input, input.dtype.compute))
+    new = graph.scatter(base, axes, place, element(value, indices(axes), input.dtype), accumulate=accumulate)
+    return to(wrap(new), input.dtype)
+
+
+def _scatter(input: Tensor, dim: int, index: Tensor, src: Any, accumulate: bool) -> Tensor:
+    input, index = operand(input), operand(index)
+    if not index.numel():
+        axis_number(dim, input.ndim)
+        return clone(input)
+    if not is_number(src):
+        src = operand(src)
+        if max(src.ndim, 1) != max(index.ndim, 1) or any(a > b for a, b in zip(index.shape, src.shape or (1,))):
+            raise ValueError(f"a source of shape {src.shape} does not cover an index of shape {index.shape}")
+        src = src[tuple(map(slice, index.shape))] if src.ndim == index.ndim else src.flatten()[0]
+    return _scattered(input, *at_positions(input, dim, index), src, accumulate)
+
+
+@operator
+def scatter(input: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None) -> Tensor:
+    """`out[i, index[i, j]] = src[i, j]` for `dim=1`, and so on. Of two writes to one place, the later stays."""
+    return _scatter(input, dim, index, value if src is None else src, False)
+
+
+@operator
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """`out[i, index[i, j]] += src[i, j]` for `dim=1`, and so on."""
+    return _scatter(input, dim, index, src, True)
+
+
+def _slices(input: Tensor, dim: int, index: Tensor, source: Any, accumulate: bool) -> Tensor:
+    input, source = operand(input), operand(source)
+    axes, place = along_rows(input, dim, index)
+    shape = tuple(axis.extent for axis in axes)
+    if source.shape != shape and not (source.numel() == 1 and source.ndim + len(shape) == 1 and shape in ((), (1,))):
+        raise ValueError(f"a source of shape {source.shape} should have shape {shape}")
+    return _scattered(input, axes, place, source.reshape(shape), accumulate)
+
+
+@operator
+def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = None) -> Tensor:
+    """`input`, with each slice of `source` added at the position that `index` lists for it."""
+    return _slices(input, dim, index, source if alpha is None else operand(source) * alpha, True)
+
+
+@operator
+def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """`input`, with each slice of `source` at the position that `index` lists for it."""
+    return _slices(input, dim, index, source, False)
+
+
+@operator
+def index_fill(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """`input`, with `value` throughout the listed positions of a dimension."""
+    input = operand(input)
+    size, spare = (
+        input.shape[axis_number(dim, input.ndim)] if input.shape else 1,
+        input.ndim - axis_number(dim, input.ndim) - 1,
+    )
+    listed = zeros(size, dtype=bool_)
+    chosen = _scattered(listed, *along_rows(listed, 0, index, wraps=True), True, False)
+    return input.masked_fill(chosen.reshape([size, *[1] * spare][: input.ndim]), value)
+
+
+@operator
+def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    """`input`, with the elements of `source` written or added at row-major positions."""
+    input, index, source = operand(input), operand(index), operand(source)
+    if index.numel() != source.numel():
+        raise ValueError(f"{index.numel()} positions do not match {source.numel()} values")
+    flat = input.flatten()
+    return _scattered(flat, *along_rows(flat, 0, index.flatten(), wraps=True), source.flatten(), accumulate).reshape(
+        input.shape
+    )
+
+
+def _boolean(mask: Tensor) -> Tensor:
+    if operand(mask).dtype is not bool_:
+        raise TypeError(f"a mask must be bool, not {operand(mask).dtype.name}")
+    return operand(mask)
+
+
+@operator
+def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """`input`, with the elements of `source` in order where `mask` is true."""
+    input, source = operand(input), operand(source).flatten()
+    shape = broadcast_shapes(input.shape, _boolean(mask).shape)
+    mask = _boolean(mask).expand(shape)
+    taken = mask.flatten().cumsum(0).reshape(shape)
+    refuse(
+        element(mask.sum(), ()) > len(source),
+        ValueError(f"the mask selects more than the source's {len(source)} values"),
+    )
+
+    def body(*index: Index) -> ex.Expr:
+        new = element(source, [ex.lookup(element(taken, index) - 1, max(len(source), 1))], input.dtype)
+        return element(mask, index).where(new, element(input, index))
+
+    return define(shape, body, input.dtype)
+
+
+@eager_operator
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """The elements where `mask` is true, as a vector."""
+    shape = broadcast_shapes(operand(input).shape, _boolean(mask).shape)
+    return operand(input).expand(shape).flatten()[_boolean(mask).expand(shape).flatten()]
+
+
+def through_view(input: Tensor, src: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:
+    result, src = clone(input), operand(src)
+    if view(result).shape != src.shape:
+        raise ValueError(f"a source of shape {src.shape} should have the shape of the view, {view(result).shape}")
+    view(result).copy_(src)
+    return result
+
+
+@operator
+def select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
+    """`input`, with `src` in place of `input.select(dim, index)`."""
+    return through_view(input, src, lambda x: x.select(dim, index))
+
+
+@operator
+def slice_scatter(
+    input: Tensor, src: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Tensor:
+    """`input`, with `src` in place of the slice `start:end:step` of a dimension."""
+    return through_view(input, src, lambda x: x[(*[slice(None)] * axis_number(dim, x.ndim), slice(start, end, step))])
+
+
+@operator
+def diagonal_scatter(input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """`input`, with `src` in place of `input.diagonal(offset, dim1, dim2)`."""
+    return through_view(input, src, lambda x: x.diagonal(offset, dim1, dim2))
+
+
+def _triangle(input: Tensor, inside: Callable[[Index], Index]) -> Tensor:
+    input = operand(input)
+    if input.ndim < 2:
+        raise ValueError(f"a triangle needs two dimensions, not shape {input.shape}")
+    return define(input.shape, lambda *i: ex.guard([inside(i[-1] - i[-2])], element(input, i)), input.dtype)
+
+
+@operator
+def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    """The elements on and below a diagonal, and zeros above."""
+    return _triangle(input, lambda offset: diagonal - offset)
+
+
+@operator
+def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    """The elements on and above a diagonal, and zeros below."""
+    return _triangle(input, lambda offset: offset - diagonal)
