@@ -40,7 +40,7 @@ class Formula:
 
 
 def _in(lib, function):
-    """`function` takes the library and then tensors. A `Formula` is given the library beforehand, so it costs no call."""
+    """`function` takes the library and then tensors. A `Formula` is given the library beforehand."""
     return function.bind(lib) if isinstance(function, Formula) else partial(function, lib)
 
 

@@ -15,8 +15,8 @@ def _has_a_number(sample):
     return any(isinstance(each, int) for each in (sample.input, *sample.args[:1]))
 
 
-def _repeats_an_index(sample):
-    rows = sample.args[0].flatten(-2).flatten(0, -2)
+def _repeats_an_index(sample, rank):
+    rows = sample.args[0].flatten(-rank).flatten(0, -2)
     return any(len(torch.unique(row)) < len(row) for row in rows)
 
 
@@ -25,13 +25,15 @@ def deliberate(entry, sample, message, error):
     if isinstance(error, NotRefused):
         if message == "" and _has_a_number(sample):
             return "Numbers as operands"
-        if "dtype" in message or (entry == "nn.functional.conv1d" and "should be the same" in message):
+        if "dtype" in message or (".conv" in entry and "should be the same" in message):
             return "Mixed dtypes"
         if "out" in sample.kwargs and ("single memory location" in message or "unsupported operation" in message):
             return "Overlap with `out`"
         if "non-batch dimensions to have positive length" in message and not sample.input.shape[0]:
             return "No channels"
-    overwrites = entry == "as_strided_scatter" or (entry == "nn.functional.max_unpool2d" and _repeats_an_index(sample))
+    overwrites = entry == "as_strided_scatter" or (
+        entry.endswith(("unpool2d", "unpool3d")) and _repeats_an_index(sample, int(entry[-2]))
+    )
     if isinstance(error, WrongGradient) and overwrites:
         return "Overwritten elements"
     return "No channels" if entry == "nn.functional.batch_norm" and sample.input.shape == (0,) else None

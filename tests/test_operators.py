@@ -108,7 +108,7 @@ CASES = [
         (4, 5, 4),
     ),
     (
-        "a.scatter_add(1, lib.asarray(LABELS[None, :2]), b).masked_scatter(a > 0, b) + a.index_fill(0, lib.asarray(LABELS[:1]), 2)",
+        "a.scatter_add(1, lib.asarray(LABELS[None, :2]), b[:1, :2]).masked_scatter(a > 0, b) + a.index_fill(0, lib.asarray(LABELS[:1]), 2)",
         (3, 4),
         (4, 4),
     ),

@@ -66,6 +66,14 @@ def test_gradients_through_writes(rng):
     check_gradients(function, rng.standard_normal((3, 2)), rng.standard_normal(2))
 
 
+def test_overwritten_elements_get_no_gradient(rng):
+    def function(x, y):
+        twice = el.tensor([[[1, 1, 4]]])
+        return el.as_strided_scatter(x, y, (3,), (2,)) + el.nn.functional.max_unpool1d(y[None, None], twice, 2)[0, 0]
+
+    check_gradients(function, rng.standard_normal(6), rng.standard_normal(3))
+
+
 def test_a_pullback_outlives_changes_to_its_inputs():
     x = el.tensor([1.0, 2.0])
     (square, total), pullback = el.vjp(lambda x: (x * x, x.sum()), x)

@@ -22,6 +22,13 @@ FITS = {
         3,
         7,
     ),
+    "LOG1P": (
+        "(log(1 + x) - x) / x**2, in x - 0.5",
+        lambda t: (mp.log(t + 1.5) - t - 0.5) / (t + 0.5) ** 2,
+        (-0.5, 0.5),
+        10,
+        22,
+    ),
     "SIN": ("(sin(r) - r) / r**3, in r**2", of_square(lambda r: (mp.sin(r) - r) / r**3), (0, QUARTER_TURN**2), 4, 7),
     "COS": (
         "(cos(r) - 1 + r**2 / 2) / r**4, in r**2",

@@ -13,7 +13,7 @@ from einloom.compiler.stage import Opaque, Program, Stage, Step, Store, copy_sta
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.expr import Apply, Expr, Guard, Load, Reduce
-from einloom.ir.graph import Formula, Host, Input, Node, Result, Scan, Scatter
+from einloom.ir.graph import Formula, Host, Input, Node, Result, Scan, Scatter, is_reduction
 from einloom.ir.index import (
     ZERO,
     Atom,
@@ -58,11 +58,18 @@ def _height(exprs: Sequence[Expr]) -> int:
     return max(1, *heights.values()) if heights else 1
 
 
+def _in_range(count: int, index: Sequence[Index], source: Node) -> int:
+    """About how many of `count` loads happen, if a guard keeps out those that would be out of bounds."""
+    for each, extent in zip(index, source.shape):
+        count = count * max(min(each.high, extent - 1) - max(each.low, 0) + 1, 0) // (each.high - each.low + 1)
+    return count
+
+
 def _is_pointwise(node: Node) -> bool:
-    return isinstance(node, Formula) and not isinstance(node.expr, Reduce)
+    return isinstance(node, Formula) and not is_reduction(node)
 
 
-def _worth_inlining(node: Formula, uses: Sequence[_Use], weight: int) -> bool:
+def _worth_inlining(node: Formula, uses: Sequence[_Use], weight: int, depth: int) -> bool:
     parts = ex.walk([node.expr])
     reused = any(use.count > node.size for use in uses)
     if not ex.cost([node.expr]):
@@ -71,9 +78,10 @@ def _worth_inlining(node: Formula, uses: Sequence[_Use], weight: int) -> bool:
     if node.size == 1:
         cheap = ex.cost([node.expr]) <= 1
         return (cheap and len(parts) <= 4) or (len({use.root for use in uses}) == 1 and (cheap or not reused))
-    widens = isinstance(node.expr, Apply) and node.expr.op == "cast" and len(parts) == 2
-    if widens and not reused and node.dtype.itemsize >= node.sources[0].dtype.itemsize:
-        return True  # reading the narrower source again is cheaper than storing this
+    large = [source for source in node.sources if source.size >= node.size]
+    light = len(large) == 1 and not is_reduction(large[0]) and large[0].dtype.itemsize <= node.dtype.itemsize
+    if light and not reused and len(uses) <= 4 and ex.cost([node.expr]) <= 3 and depth <= 12:
+        return True  # reading its one large source again is cheaper than storing it
     return sum(use.count for use in uses) <= node.size or (not reused and node.size >= EXPANSION * weight)
 
 
@@ -96,7 +104,7 @@ def _choose_stored(order: list[Node], pinned: set[Node]) -> set[Node]:
             and node not in pinned
             and depth[node] + height <= MAX_DEPTH
             and (not node.sources or (len(own) <= MAX_USES and all(size[use.root] <= MAX_SIZE for use in own)))
-            and _worth_inlining(node, own, weight[node])
+            and _worth_inlining(node, own, weight[node], depth[node])
         ):
             for use in own:
                 size[use.root] += parts - 1
@@ -111,7 +119,8 @@ def _choose_stored(order: list[Node], pinned: set[Node]) -> set[Node]:
         for load in ex.loads(exprs):
             depth[load.source] = max(depth[load.source], height)
             for root, to, count in contexts:
-                uses[load.source][_Use(root, to.indices(load.index), count)] = None
+                index = to.indices(load.index)
+                uses[load.source][_Use(root, index, _in_range(count, index, load.source))] = None
         if isinstance(node, Scatter):  # its base is copied by a stage of its own
             uses[node.base][_Use(node, (), node.size)] = None
     return stored

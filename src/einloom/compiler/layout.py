@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from einloom.compiler.schedule import Access, Schedule, choose_schedule, worth_copying
+from einloom.compiler.schedule import UNROLLED_TERMS, Access, Schedule, choose_schedule, worth_copying
 from einloom.compiler.stage import (
     Opaque,
     Program,
@@ -37,20 +37,20 @@ def _preferred_axis(step: Stage, wanted: dict[Node, int]) -> Axis | None:
 
 
 def _wanted_dims(steps: Sequence[Step], pinned: set[Node]) -> dict[Node, int]:
-    """The dimension to keep contiguous, for buffers that meet a row-major one through pointwise stages."""
+    """The dimension to keep contiguous, for buffers that meet a row-major one through light stages."""
     wanted = {}
     for node in pinned:
         if long := [dim for dim, extent in enumerate(node.shape) if extent > 1]:
             wanted[node] = long[-1]
     for step in reversed(steps):
-        if not isinstance(step, Stage) or step.reduction:
+        if not isinstance(step, Stage) or volume(step.over) > UNROLLED_TERMS:
             continue
         inputs = [load for load in step.loads if isinstance(load.source, Input) and len(load.axes) > 1]
         along = (_innermost(address(load, {})) for load in sorted(inputs, key=lambda load: -volume(load.axes)))
         if axis := _preferred_axis(step, wanted) or next(along, None):
             for load in step.loads:
                 dims = [dim for dim, index in enumerate(load.index) if index.atom is axis]
-                if dims and load.source.size == volume(step.axes):
+                if dims and 4 * load.source.size >= volume(step.axes):
                     wanted.setdefault(load.source, dims[0])
     return wanted
 
@@ -113,7 +113,11 @@ class _Layouts:
 
     def place(self, step: Stage) -> None:
         free = self.pinned.isdisjoint(step.writes)
-        prefer = _preferred_axis(step, self.wanted) if free and step.reduction else None
+        prefer = (
+            _preferred_axis(step, self.wanted)
+            if free and (step.reduction or any(load.children for load in step.loads))
+            else None
+        )
         schedule = choose_schedule(step, self.strides, self.target, free=free, prefer=prefer)
         if copies := self.reordered_loads(step, schedule):
             step = step.rewritten(Rewriter(known=copies))

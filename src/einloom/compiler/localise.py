@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from einloom.compiler.flatten import Flat, flat_load, join_axes
 from einloom.compiler.schedule import Access, Schedule, choose_schedule, transposed
+from einloom.compiler.segment import conditions_of, segments
 from einloom.compiler.stage import Stage, dense_strides, extent_of, new_buffer, stage, store
 from einloom.compiler.target import Target
 from einloom.compiler.tiling import Group, Tile, Tiler, alone
@@ -18,6 +19,7 @@ from einloom.ir.index import ZERO, Axis, Index, indices, next_id, row_major, vol
 from einloom.ir.reduction import REDUCTIONS
 from einloom.ir.rewrite import Rewriter
 
+SEGMENTED_POINTS = 1024  # a smaller stage is not worth the code of several parts
 _TILE_IDS = 1000  # above the ids of any stage's own axes
 
 
@@ -104,7 +106,10 @@ class _Localiser:
 
     def add(self, whole: Stage) -> None:
         schedule = self.group.schedules[whole]
-        cuts = {cut.tile.axes[whole]: cut for cut in self.tiled.cuts}
+        # An axis that is whole in its tile may as well be cut where a condition changes.
+        tested = frozenset().union(*(condition.axes for condition in conditions_of(whole)))
+        real = [c for c in self.tiled.cuts if c.tile.size < c.tile.extent or c.tile.axes[whole] not in tested]
+        cuts = {cut.tile.axes[whole]: cut for cut in real}
         local = {
             axis: Axis(axis.id, cuts[axis].tile.size) if axis in cuts else axis for axis in whole.axes + whole.over
         }
@@ -134,13 +139,18 @@ class _Localiser:
             result = Local(made, moved, extents)
             for before, access in zip(schedule.panels, panels):
                 reused = volume(whole.axes + whole.over) // volume(before.address.axes)
-                worth = access.step(local[schedule.vector]) != 1 or reused >= 24
+                worth = access.step(local[schedule.vector]) != 1 or reused >= 64
                 if before.is_plain and worth and _needs_packing(access, result, self.target):
                     self.pack(access, result, before.load.source in self.group.writes)
-        else:
-            made = join_axes(made, extents)
-            result = Local(made, choose_schedule(made, {}, self.target), extents)
-        self.tiled.body.append(result)
+            self.tiled.body.append(result)
+            return
+        uncut = [
+            axis for axis in reversed(schedule.loops) if axis not in cuts and volume(whole.axes) >= SEGMENTED_POINTS
+        ]
+        for part in segments(made, uncut):
+            own = dict(extents)
+            part = join_axes(part, own)
+            self.tiled.body.append(Local(part, choose_schedule(part, {}, self.target), own))
 
     def pack(self, access: Access, user: Local, changes: bool) -> None:
         """Has `user` read a load from a copy in which each register tile's terms are consecutive."""

@@ -10,10 +10,11 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from einloom.compiler.segment import conditions_of
 from einloom.compiler.stage import Stage, address
 from einloom.compiler.target import Target
 from einloom.ir import expr as ex
-from einloom.ir.expr import Apply, Guard, Load, Reduce
+from einloom.ir.expr import Apply, Load
 from einloom.ir.graph import Node
 from einloom.ir.index import Axis, Conditions, Index, volume
 
@@ -110,8 +111,7 @@ class _Scheduler:
             fused = reduction.op == "sum" and isinstance(reduction.term[0], Apply) and reduction.term[0].op == "mul"
             self.term_cost = ex.cost(reduction.term) + (0 if fused else 1 if len(reduction.term) == 1 else 6)
         self.output_cost = max(ex.cost(stage.exprs) - self.term_cost, 0)
-        guards = [part for part in stage.parts if isinstance(part, Guard | Reduce)]
-        self.conditions = list(dict.fromkeys(condition for part in guards for condition in part.conditions))
+        self.conditions = conditions_of(stage)
         dtypes = [access.load.dtype for access in self.loads + self.stores if access.address.axes or access.is_store]
         if reduction and (stage.selects or reduction.term[0].dtype.is_floating_point):
             dtypes = [reduction.term[0].dtype]

@@ -94,7 +94,7 @@ class Stage:
     @property
     def is_copy(self) -> bool:
         only = self.stores[0]
-        return len(self.stores) == 1 and isinstance(only.value, Load) and not self.updates
+        return len(self.stores) == 1 and isinstance(only.value, Load) and not only.value.children and not self.updates
 
 
 def stage(axes: Iterable[Axis], *stores: Store) -> Stage:

@@ -207,7 +207,8 @@ class Tiler:
         # What passes between stages should fit closer still, but not at the cost of a product's long inner loop.
         products = [stage for stage, schedule in self.group.schedules.items() if schedule.panels]
         free = [tile for tile in self.tiles if not any(tile.axes[stage] in stage.over for stage in products)]
-        self.fit(self.target.level1, self.passed, free)
+        repacked = [tile for tile in free if tile.reduces and self.in_panels(tile)]  # at every step along it
+        self.fit(self.target.level1, self.passed, [tile for tile in free if tile not in repacked])
         self.spread()
         # The first axis stays a tile even when it is whole, so that one kernel serves small and large inputs.
         return [tile for tile in self.tiles if tile.size < tile.extent or tile in self.parallel[:1]]

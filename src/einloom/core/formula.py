@@ -41,7 +41,7 @@ def define(shape: Sequence[int], body: Callable[..., Expr], dtype: DType | None 
 
 def with_derivative(value: Tensor, carrier: Tensor) -> Tensor:
     """A tensor with the elements of `value` and the derivatives of `carrier`, which is itself never computed."""
-    return wrap(Variable(node(value), graph.convert(node(carrier), value.dtype), -1))
+    return wrap(Variable(node(value), graph.convert(node(carrier), value.dtype), graph.CUSTOM))
 
 
 def table(values: Array) -> Tensor:

@@ -15,6 +15,7 @@ from einloom.ir.interned import Interned
 from einloom.ir.rewrite import Rewriter, moved, substitute
 
 Shape = tuple[int, ...]
+CUSTOM, TWIN = -1, -2  # names of variables that give a value another derivative
 
 
 class Node(Interned):
@@ -104,7 +105,8 @@ class Variable(Node):
     """A node that has the elements of `value` and the derivative of `carrier`.
 
     With one node for both, its `name` lets a derivative be taken by this use of the value alone. With two, it is a
-    custom derivative, and the carrier itself is never computed.
+    custom derivative, and the carrier itself is never computed. A carrier named `TWIN` is the same function written
+    as a scatter, which only reverse mode prefers.
     """
 
     value: Node
@@ -189,6 +191,10 @@ class Host(Node):
 
     def with_sources(self, new: Callable[[Node], Node]) -> Node:
         return Host(self.function, new(self.operand), self.options, self.shape, self.dtype)
+
+
+def is_reduction(node: Node) -> bool:
+    return isinstance(node, Formula) and isinstance(node.expr, Reduce)
 
 
 def formula(axes: Sequence[Axis], expr: Expr, dtype: DType | None = None) -> Node:

@@ -115,6 +115,7 @@ OPS: dict[str, ScalarOp] = {
     "log": ScalarOp(np.log, lambda t, out, x: (t / x,), cost=30),
     "log2": ScalarOp(np.log2, lambda t, out, x: (t / (x * math.log(2)),), cost=34),
     "log1p": ScalarOp(np.log1p, lambda t, out, x: (t / (x + 1),), cost=40),
+    "log1p_unit": ScalarOp(np.log1p, lambda t, out, x: (t / (x + 1),), cost=12),  # only from 0 to 1
     "sin": ScalarOp(np.sin, lambda t, out, x: (t * x.apply("cos"),), cost=40),
     "cos": ScalarOp(np.cos, lambda t, out, x: (-t * x.apply("sin"),), cost=40),
     "tanh": ScalarOp(np.tanh, lambda t, out, x: (t * ((1 - out) * (1 + out)),), cost=34),

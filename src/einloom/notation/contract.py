@@ -37,7 +37,7 @@ def _shared_by_paths(
     weight = term.eq(best[indices(axes)]).where(paths, 0)
     count = graph.formula(axes, ex.reduce("sum", over, [weight]))[indices(axes)]
     carrier = graph.formula(axes, ex.reduce("sum", over, [term * (weight / count.maximum(1))]))
-    return Variable(best, carrier, -1)[indices(axes)], count
+    return Variable(best, carrier, graph.CUSTOM)[indices(axes)], count
 
 
 def contract(combine: str, name: str, factors: Sequence[Expr], kept: frozenset[Axis]) -> Expr:

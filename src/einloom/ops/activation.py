@@ -47,7 +47,7 @@ def _gated(x: Expr, gate: Callable[[Expr], Expr]) -> Expr:
 
 def soft_relu(x: Expr) -> Expr:
     """`log(1 + exp(x))`."""
-    return (x < 0).where(0, x) + _decay(x).apply("log1p")
+    return (x < 0).where(0, x) + _decay(x).apply("log1p_unit")
 
 
 @pointwise_operator

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from einloom.core.convert import to_dlpack
 from einloom.core.formula import store_result
@@ -59,9 +59,9 @@ def _as(dtype: dtypes.DType) -> Method:
 class Methods:
     """Type checkers see this as the base of `Tensor`; at run time its entries are copied there."""
 
-    __getitem__: Callable[[Any, Any], Tensor] = index.getitem
-    __setitem__: Callable[[Any, Any, Any], None] = index.setitem
-    __dlpack__: Callable[..., Any] = to_dlpack
+    __getitem__: ClassVar[Callable[[Any, Any], Tensor]] = index.getitem
+    __setitem__: ClassVar[Callable[[Any, Any, Any], None]] = index.setitem
+    __dlpack__: ClassVar[Callable[..., Any]] = to_dlpack
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return 1, 0

@@ -174,16 +174,28 @@ def pdist(input: Tensor, p: float = 2.0) -> Tensor:
     )
 
 
-def _decompose(matrices: Array, out: Array, vectors: bool) -> None:
-    """Writes the singular values, or else the rows of U, of V and then of the singular values."""
+def _decompose(matrices: Array, out: Array, vectors: bool, symmetric: bool) -> None:
+    """Writes the singular values, after the rows of V if `vectors` are wanted."""
     finite = np.asarray(np.isfinite(matrices).all((-2, -1)))
     clean = np.where(finite[..., None, None], matrices, 0)
     if vectors:
-        u, values, vh = np.linalg.svd(clean, full_matrices=False)
-        np.concatenate([u, vh.mT, values[..., None, :]], -2, out=out)
+        _, values, vh = np.linalg.svd(clean, full_matrices=False, hermitian=symmetric)
+        np.concatenate([vh.mT, values[..., None, :]], -2, out=out)
     else:
-        out[...] = np.linalg.svd(clean, compute_uv=False)
+        out[...] = np.linalg.svd(clean, compute_uv=False, hermitian=symmetric)
     out[~finite] = np.nan
+
+
+def _singular(tall: Tensor, vectors: bool) -> Tensor:
+    """For narrow types it decomposes the small Gram matrix, whose lost digits float64 can spare."""
+    squared, (*batch, _, rank) = tall.dtype is not float64, tall.shape
+    wide = to(tall, float64)
+    shape = (*batch, rank + 1, rank) if vectors else (*batch, rank)
+    found = wrap(Host(_decompose, node(wide.mT @ wide if squared else wide), (vectors, squared), shape, float64))
+    if squared:
+        values = found[..., -1, :] if vectors else found
+        values.sqrt_()
+    return found
 
 
 @operator
@@ -195,19 +207,19 @@ def nuclear_norm(input: Tensor, dim: Sequence[int] | bool | None = None, keepdim
     if len(dims) != 2:
         raise ValueError(f"the nuclear norm is over exactly two dimensions, not {dims} of shape {input.shape}")
     a = to(input, input.dtype.compute).movedim(dims, (-2, -1))
-    (*batch, rows, columns), rank = a.shape, min(a.shape[-2:])
-    values = wrap(Host(_decompose, node(a), (False,), (*batch, rank), a.dtype))
-    u, v, s = wrap(Host(_decompose, node(a), (True,), (*batch, rows + columns + 1, rank), a.dtype)).split(
-        [rows, columns, 1], -2
-    )
+    a = a if a.shape[-2] >= a.shape[-1] else a.mT
+    values, (v, s) = _singular(a, False), _singular(a, True).split([a.shape[-1], 1], -2)
+    noise = s[..., :1] * (1e-15 if a.dtype is float64 else 1e-7)
+    v, s = to(v, a.dtype), to(where(s > noise, s, 0), a.dtype)
 
     def inverse(x: Tensor) -> Tensor:
         return where(x > 0, 1 / where(x > 0, x, 1), 0)
 
+    u = a.detach() @ (v * inverse(s))
     # The derivatives are those of the Taylor series in a change of the matrix, at no change.
     change = a - a.detach()
     core = u.mT @ change @ v
-    outside = (change @ v - u @ core).square().sum(-2, True) + (change.mT @ u - v @ core.mT).square().sum(-2, True)
+    outside = (change @ v - u @ core).square().sum(-2, True)
     curvature = ((core - core.mT).square() * inverse(s + s.mT) / 4).sum((-2, -1)) + (outside * inverse(s) / 2).sum(
         (-2, -1)
     )

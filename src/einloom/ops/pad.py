@@ -37,8 +37,9 @@ def _extended(input: Tensor, dim: int, before: int, after: int, mode: str) -> Te
     limit = {"reflect": size - 1, "replicate": max(before, after), "circular": last - first}[mode]
     if not size or max(before, after) > limit:
         raise ValueError(f"padding ({before}, {after}) is too large to {mode} a dimension of size {size}")
-    pieces = []
-    for start, end, index in zip((-before, 0, size), (0, size, size + after), (outside[0], lambda i: i, outside[1])):
+    runs: list[tuple[int, int, Callable[[Index], Index]]]
+    runs, pieces = [(-before, 0, outside[0]), (0, size, lambda i: i), (size, size + after, outside[1])], []
+    for start, end, index in runs:
         start, end = max(start, -before), min(end, size + after)
         if start < end:
             axes = make_axes([*input.shape[:dim], end - start, *input.shape[dim + 1 :]])

@@ -69,7 +69,7 @@ def _along(source: Node, dim: int, taps: Taps) -> Node:
     carrier = graph.scatter(
         graph.full(value.shape, 0, source.dtype), [*axes, tap], but(axes, other), term, accumulate=True
     )
-    return Variable(value, carrier, -1)
+    return Variable(value, carrier, graph.TWIN)
 
 
 def resampled(input: Tensor, taps: Sequence[Taps]) -> Tensor:

@@ -35,8 +35,7 @@ def _order(keys: Array, out: Array, packed: bool, rank: int | None) -> None:
     elif rank is not None:
         out[..., 0] = np.partition(keys, rank, -1)[..., rank]
     else:
-        out[...] = keys
-        out.sort(-1)
+        _sort(keys, out)
 
 
 def _positions(rows: Tensor, descending: bool = False, rank: int | None = None) -> Tensor:
@@ -108,6 +107,17 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     return copied(np.argwhere(mask), int64)
 
 
+def _sort(values: Array, out: Array) -> None:
+    out[...] = values
+    out.sort(-1)
+
+
+@operator
+def _sorted_integers(input: Tensor) -> Tensor:
+    """With no gradient to pass, no positions are needed."""
+    return wrap(Host(_sort, node(input), (), input.shape, input.dtype))
+
+
 def _lexical_order(rows: Tensor) -> Tensor:
     order = arange(len(rows))
     for column in reversed(range(rows.shape[1])):
@@ -122,7 +132,9 @@ def distinct(input: Tensor, dim: int | None, consecutive: bool, inverse: bool, c
     if dim is not None and len(items) and not items.numel():
         raise ValueError(f"the slices of shape {input.shape} along dimension {dim} are empty, so cannot be compared")
     order = None
-    if not consecutive and items.ndim == 1:
+    if not consecutive and items.ndim == 1 and not inverse and items.dtype.category < 2:
+        items = _sorted_integers(items)
+    elif not consecutive and items.ndim == 1:
         items, order = sort(items)
     elif not consecutive:
         order = _lexical_order(items.flatten(1))

@@ -11,7 +11,7 @@ from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import int64
 from einloom.ir.expr import Apply, Expr, Guard, Load, Reduce
-from einloom.ir.graph import Formula, Host, Node, Result, Scan, Scatter, Variable
+from einloom.ir.graph import TWIN, Formula, Host, Node, Result, Scan, Scatter, Variable
 from einloom.ir.index import Axis, Conditions, indices, ravel
 from einloom.ir.reduction import REDUCTIONS
 from einloom.ir.scalar import OPS
@@ -93,8 +93,8 @@ def push_forward(outputs: Sequence[Node], seeds: Mapping[Node, Node]) -> list[No
         if node in seeds or not any(source in tangents for source in node.sources):
             continue
         if isinstance(node, Variable):
-            if node.carrier in tangents:
-                tangents[node] = tangents[node.carrier]
+            if (source := node.value if node.name == TWIN else node.carrier) in tangents:
+                tangents[node] = tangents[source]
         elif isinstance(node, Formula):
             if (expr := _tangent(node.expr, node, tangents)) is not None:
                 tangents[node] = graph.formula(node.axes, expr, node.dtype)

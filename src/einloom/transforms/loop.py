@@ -8,18 +8,13 @@ from itertools import count
 
 from einloom.ir import graph
 from einloom.ir.dtype import DType
-from einloom.ir.expr import Reduce
-from einloom.ir.graph import Formula, Input, Node, Scan, Shape
+from einloom.ir.graph import Formula, Input, Node, Scan, Shape, is_reduction
 
 _names = count()
 
 
 def hole(shape: Shape, dtype: DType) -> Node:
     return Input((-1, next(_names)), shape, dtype)
-
-
-def is_reduction(node: Node) -> bool:
-    return isinstance(node, Formula) and isinstance(node.expr, Reduce)
 
 
 def expands(node: Node) -> bool:

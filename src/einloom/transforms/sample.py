@@ -45,4 +45,4 @@ def with_sparse_gradient(picked: Node, source: Node, axes: Sequence[Axis], index
 
     if not picked.dtype.is_floating_point or not picked.size or source not in pairwise:
         return picked
-    return Variable(picked, graph.formula(axes, at(Load(source, tuple(index))), picked.dtype), -1)
+    return Variable(picked, graph.formula(axes, at(Load(source, tuple(index))), picked.dtype), graph.CUSTOM)

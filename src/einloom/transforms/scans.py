@@ -8,10 +8,10 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.expr import Apply, Load, Reduce
-from einloom.ir.graph import Formula, Node, Scan
+from einloom.ir.graph import Formula, Node, Scan, is_reduction
 from einloom.ir.index import indices, make_axes
 from einloom.transforms.batching import batch
-from einloom.transforms.loop import Loop, dependents, expands, is_reduction, opened
+from einloom.transforms.loop import Loop, dependents, expands, opened
 
 
 def close(loop: Loop, outputs: Sequence[Node]) -> tuple[dict[Node, Node], list[Node]]:

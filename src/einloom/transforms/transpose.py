@@ -8,7 +8,7 @@ from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import DType
 from einloom.ir.expr import Expr
-from einloom.ir.graph import Node, Shape
+from einloom.ir.graph import Node, Shape, Variable
 from einloom.ir.index import Axis, Conditions, Index, find_split, indices, make_axes, next_id, within
 from einloom.ir.rewrite import Rewriter, split
 
@@ -82,10 +82,17 @@ def scatter_sum(
     shape: Shape, dtype: DType, axes: Sequence[Axis], index: Sequence[Index], value: Expr, conditions: Conditions
 ) -> Node:
     """Zeros of `shape`, with `value` added at `index` for each point of `axes` where the conditions hold."""
+
+    def scattered() -> Node:
+        total = graph.scatter(graph.full(shape, 0, value.dtype), axes, index, value, conditions, accumulate=True)
+        return graph.convert(total, dtype)
+
     inversion = Inversion(axes, index, shape)
-    if inversion.solve():
-        to = Rewriter(inversion.solution)
-        reached = (*inversion.conditions, *to.indices(conditions))
-        return graph.formula(inversion.cell, ex.reduce("sum", inversion.over, [to(value)], reached), dtype)
-    total = graph.scatter(graph.full(shape, 0, value.dtype), axes, index, value, conditions, accumulate=True)
-    return graph.convert(total, dtype)
+    if not inversion.solve():
+        return scattered()
+    to = Rewriter(inversion.solution)
+    reached = (*inversion.conditions, *to.indices(conditions))
+    gathered = graph.formula(inversion.cell, ex.reduce("sum", inversion.over, [to(value)], reached), dtype)
+    # The divisions of an inverted stride could not be inverted in their turn.
+    divides = not all(each.is_affine for each in inversion.solution.values())
+    return Variable(gathered, scattered(), graph.TWIN) if divides and dtype.is_floating_point else gathered

@@ -261,6 +261,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "log": log,
     "log2": log2,
     "log1p": log1p,
+    "log1p_unit": lambda target, x: (x * x).muladd(_polynomial(x - 0.5, fit.LOG1P[x.dtype.bits]), x),
     "sin": lambda target, x: x.eq(0).where(x, _sine(x, 0)),
     "cos": lambda target, x: _sine(x, 1),
     "pow": power,

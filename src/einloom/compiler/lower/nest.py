@@ -143,6 +143,8 @@ class _NestEmitter:
         for offset in range(size):  # past the edge it reads the last column again, into lanes that are not stored
             at = (corner + offset).minimum(last) if first.tail else corner
             vectors.append(reader.moved(column, at, 0 if first.tail else offset).load(store.value))
+            if nest.loops[-1].axis is row:  # each of these runs is short, and the next block's are far away
+                builder.effect("prefetch", [reader.moved(column, corner, offset + size).address(store.value)])
         for _ in range(size.bit_length() - 1):
             halves = [
                 [pick for lane in range(at, at + size // 2) for pick in (lane, lane + size)] for at in (0, size // 2)

@@ -163,9 +163,10 @@ class Point:
         assert isinstance(load.source, Pointer)
         builder, dtype, lanes = self.frame.builder, load.source.dtype, self.lanes
         step, address, mask = self.lane_step(load.index[0]), self.address(load), both(self.tail, self.predicate)
+        if self.predicate and mask and address.lanes == 1:
+            # The start of the buffer is always there to read. Even a masked load is slow from an unmapped page.
+            address = mask.any().where(address, self.frame.pointer(load.source))
         if step == 0 or (step is None and address.lanes == 1):
-            if self.predicate and mask:  # the start of the buffer is always there to read
-                address = mask.any().where(address, self.frame.pointer(load.source))
             value = builder.load(address, dtype, changing=changing)
         elif step == 1:
             value = builder.load(address, dtype, lanes, mask, changing=changing)
