@@ -104,22 +104,52 @@ def check_error(entry, sample):
     raise NotRefused("no error was raised")
 
 
-def checks(entry):
-    """A description and a function for each sample and error input."""
+def check_transforms(entry, sample):
+    """The first operand under `jit`, `vmap` and `jvp`, against the eager call and its `vjp`."""
+    if not isinstance(sample.input, torch.Tensor) or _is_random(entry, sample):
+        return
+    x = to_einloom(sample.input.contiguous())
+    args, options = to_einloom((sample.args, _options(sample.kwargs)))
+
+    def traced(x):
+        copies = tree.map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, el.Tensor) else leaf, (args, options))
+        return flat(public(entry)(x.clone(), *copies[0], **copies[1]))
+
+    wanted = [torch.from_dlpack(each) for each in traced(x)]
+    try:
+        compare(el.jit(traced)(x), wanted)
+    except el.TraceError as error:
+        assert "depends on the data" in str(error) or "other memory" in str(error), error
+        return
+    if "batch_norm" not in entry:  # which writes its running statistics
+        compare(el.vmap(traced)(el.stack([x, x])), [torch.stack([each, each]) for each in wanted])
+    if x.is_floating_point() and wanted and wanted[0].is_floating_point():
+        direction, (result, pullback) = el.ones_like(x), el.vjp(lambda x: traced(x)[0], x)
+        forward = el.jvp(lambda x: traced(x)[0], (x,), (direction,))[1].double().sum()
+        compare(forward, torch.from_dlpack(pullback(el.ones_like(result))[0].double().sum()), tolerance=1e-2)
+
+
+def checks(entry, dtype, strided, transforms):
+    """Each sample and error input, with the message that PyTorch gives for it and the function that checks it."""
     info = op_info(entry)
-    dtype = torch.float32 if torch.float32 in info.supported_dtypes("cpu") else torch.int64
+    supported = info.supported_dtypes("cpu")
+    chosen = getattr(torch, dtype) if dtype else torch.float32 if torch.float32 in supported else torch.int64
     torch.manual_seed(0)
-    for sample in info.sample_inputs("cpu", dtype, requires_grad=info.supports_autograd and dtype.is_floating_point):
+    varies = info.supports_autograd and chosen in (torch.float32, torch.float64)
+    for sample in info.sample_inputs("cpu", chosen, requires_grad=varies) if chosen in supported else ():
+        sample = sample.noncontiguous() if strided and not entry.startswith("as_strided") else sample
         yield sample, None, partial(check_sample, entry, sample)
-    for error in info.error_inputs("cpu") if info.error_inputs_func else ():
+        if transforms:
+            yield sample, None, partial(check_transforms, entry, sample)
+    for error in info.error_inputs("cpu") if info.error_inputs_func and not dtype else ():
         yield error.sample_input, str(error.error_regex), partial(check_error, entry, error.sample_input)
 
 
-def run(entry, choose=list):
+def run(entry, choose=list, dtype=None, strided=False, transforms=False):
     """The number of checks that passed, the number that differ on purpose, and the failures."""
     passed, excused, failures = 0, 0, []
     with warnings.catch_warnings(action="ignore"):
-        for sample, message, check in choose(list(checks(entry))):
+        for sample, message, check in choose(list(checks(entry, dtype, strided, transforms))):
             try:
                 check()
                 passed += 1

@@ -11,7 +11,9 @@ from conformance.run import run
 
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_samples(entry):
-    passed, excused, failures = run(entry, lambda checks: random.Random(entry).sample(checks, min(len(checks), 3)))
+    passed, excused, failures = run(
+        entry, lambda checks: random.Random(entry).sample(checks, min(len(checks), 3)), transforms=True
+    )
     assert passed + excused and not failures, "\n".join(failures)
 
 

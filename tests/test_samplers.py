@@ -97,6 +97,8 @@ def test_the_gamma_gradient(generator):
     found = el.aten._standard_gamma_grad(ALPHA, x)
     np.testing.assert_allclose(found, quantile_slope(stats.gamma, ALPHA, LEVEL), rtol=1e-5)
     np.testing.assert_allclose(found, torch._standard_gamma_grad(torch.tensor(ALPHA), torch.tensor(x)), rtol=2e-3)
+    a, y = ALPHA[x > 1e-30].astype(np.float32), x[x > 1e-30].astype(np.float32)
+    np.testing.assert_allclose(el.aten._standard_gamma_grad(a, y), found.numpy()[x > 1e-30], rtol=1e-4)
     gradient, samples = el.grad(lambda a: ((x := el.aten._standard_gamma(a, generator)).sum(), x), has_aux=True)(ALPHA)
     np.testing.assert_allclose(gradient, el.aten._standard_gamma_grad(ALPHA, samples), rtol=1e-9)
 

@@ -9,20 +9,15 @@ from einloom.core.autodiff import jvp
 from einloom.core.formula import broadcast_shapes
 from einloom.core.jit import eager_operator
 from einloom.core.tensor import Tensor
-from einloom.ops import activation, logic, loss, pointwise, special
+from einloom.ops import activation, logic, loss, pointwise, sort, special
 from einloom.ops.create import zeros_like
 from einloom.ops.pointwise import where
-from einloom.ops.sort import nonzero
 
 REDUCTIONS = ("none", "mean", "sum")
 
 
 def _sub(self: Any, other: Any, alpha: Any = None, **out: Any) -> Tensor:
     return pointwise.sub(self, other, alpha=alpha, **out)
-
-
-def _where(condition: Tensor, *values: Any, **named: Any) -> Any:
-    return where(condition, *values, **named) if values or named else list(nonzero(condition, as_tuple=True))
 
 
 POINTWISE: Table = {
@@ -36,7 +31,7 @@ POINTWISE: Table = {
     "rsub": Packet(special.rsub),
     "sub": Packet(_sub),
     "subtract": Packet(_sub),
-    "where": Packet(_where),
+    "where": Packet(sort.where),
     "_s_where": Packet(where),
 }
 

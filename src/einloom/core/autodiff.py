@@ -123,6 +123,12 @@ def _split_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
     return (result[0], result[1]) if has_aux else (result, None)
 
 
+@functools.lru_cache(16)
+def _gradient_nodes(output: Node, inputs: tuple[Node, ...]) -> list[Node | None]:
+    """Outside `jit`, each step of a training loop records the same interned graph."""
+    return pull_back([(output, graph.full(output.shape, 1, output.dtype))], inputs)
+
+
 def _differentiate(
     function: Callable[..., Any],
     argnums: int | Sequence[int],
@@ -151,8 +157,7 @@ def _differentiate(
     ):
         found = f"{value.dtype.name} of shape {value.shape}" if isinstance(value, Tensor) else type(value).__name__
         raise TypeError(f"grad needs a function that returns one floating-point number, not {found}; see einloom.vjp")
-    found_nodes = pull_back([(output, graph.full(output.shape, 1, output.dtype))], list(variables.nodes.values()))
-    gradients = variables.gradients(found_nodes)
+    gradients = variables.gradients(_gradient_nodes(output, tuple(variables.nodes.values())))
     return value, aux, gradients[0] if isinstance(argnums, int) else gradients
 
 

@@ -104,6 +104,7 @@ REDUCTIONS: dict[str, Reduction] = {
 
 # Selections are not merges. Field 1 of one is the position of the term whose rank is the second part of its state.
 SELECTIONS = ("largest", "smallest")
+MAX_SELECTED_FROM = 1 << 32
 
 
 def identity(name: str, dtypes: list[DType]) -> list[float]:

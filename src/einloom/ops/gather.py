@@ -11,6 +11,7 @@ from einloom.core.tensor import Tensor, axis_number
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.index import ZERO, Axis, Index, indices, make_axes
+from einloom.ir.reduction import MAX_SELECTED_FROM
 from einloom.ops.create import clone
 from einloom.ops.pointwise import where
 from einloom.ops.reduce import Selected
@@ -101,12 +102,12 @@ def picked(rows: Tensor, positions: Tensor) -> Tensor:
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Selected:
     """The `k` largest or smallest values along a dimension, best first, and their positions.
 
-    NaN counts as the largest value, and of equal values the earlier comes first.
+    NaN counts as the largest value, and of equal values the earlier comes first. A row has at most 2**32.
     """
     input = operand(input)
     dim = axis_number(dim, input.ndim)
     rows = input.movedim(dim, -1) if input.shape else input[None]
-    if not 0 <= k <= rows.shape[-1]:
+    if not 0 <= k <= rows.shape[-1] <= MAX_SELECTED_FROM:
         raise ValueError(f"cannot take {k} values from a dimension of size {rows.shape[-1]}")
     # At least two, since an axis of one position would vanish from the selection's loops.
     *axes, rank, along = make_axes([*rows.shape[:-1], min(max(k, 2), rows.shape[-1]), rows.shape[-1]])

@@ -69,7 +69,7 @@ class Methods:
     @property
     def T(self: Any) -> Tensor:
         """A view with the dimensions reversed."""
-        return views.permute(self, tuple(reversed(range(self.ndim))))
+        return views.permute(self, *range(self.ndim - 1, -1, -1))
 
     @property
     def mT(self: Any) -> Tensor:

@@ -19,7 +19,7 @@ __all__ = [
     "abs", "add", "ceil", "clamp", "cos", "div", "erf", "exp", "expm1", "floor", "floor_divide", "fma",
     "fmod", "log", "log1p", "log2", "logaddexp", "masked_fill", "maximum", "minimum", "mul", "neg", "pow",
     "reciprocal", "remainder", "round", "rsqrt", "sat01", "sign", "sin", "sqrt", "square", "sub", "tanh",
-    "trunc", "where",
+    "trunc",
 ]  # fmt: skip
 
 Operand = Any  # a tensor, an array or a Python number
@@ -311,10 +311,8 @@ def sat01(input: Operand) -> Tensor:
 
 
 @pointwise_operator
-def where(condition: Operand, input: Operand = None, other: Operand = None) -> Tensor:
+def where(condition: Operand, input: Operand, other: Operand) -> Tensor:
     """`input` where `condition` is true, and `other` elsewhere."""
-    if input is None or other is None:
-        raise TypeError("where takes a condition and two values; for the positions use nonzero(x, as_tuple=True)")
     shape, (condition, input, other) = broadcast(condition, input, other)
     if result_type(condition) is not bool_:
         raise TypeError(f"the condition of where must be bool, not {result_type(condition).name}")

@@ -24,7 +24,7 @@ from einloom.core.jit import operator
 from einloom.core.tensor import Tensor
 from einloom.ir import expr as ex
 from einloom.ir import graph
-from einloom.ir.dtype import float64, int32, int64
+from einloom.ir.dtype import DType, float64, int32, int64
 from einloom.ir.expr import Expr
 from einloom.ir.graph import Shape
 from einloom.ir.index import Index, fixed, indices, make_axes, ravel
@@ -148,16 +148,16 @@ def _digamma(x: Expr) -> Expr:
     inverse = 1 / (x + 10)
     z = inverse * inverse
     series = z * (1 / 12 - z * (1 / 120 - z * (1 / 252 - z * (1 / 240 - z / 132))))
-    return _log(x + 10) - inverse * 0.5 - series - sum(1 / (x + n) for n in range(10))
+    return _log(x + 10) - inverse * 0.5 - series - sum((x * 2 + 9) / ((x + n) * (x + (9 - n))) for n in range(5))
 
 
-def _half_line_integral(integrand: Callable[..., Expr], *operands: Tensor) -> Tensor:
+def _half_line_integral(integrand: Callable[..., Expr], dtype: DType, *operands: Tensor) -> Tensor:
     """The integral of `integrand(s, *operands)` over `s > 0`, by the double-exponential rule, if it decays near 1."""
-    u = np.arange(-3.2, 4.5, 0.12)
-    nodes, weights = np.exp(u - np.exp(-u)), np.exp(u - np.exp(-u)) * (1 + np.exp(-u)) * 0.12
+    u, step = (np.arange(-3.2, 4.5, 0.12), 0.12) if dtype is float64 else (np.arange(-2.5, 3.3, 0.3), 0.3)
+    nodes, weights = np.exp(u - np.exp(-u)), np.exp(u - np.exp(-u)) * (1 + np.exp(-u)) * step
     *axes, point = make_axes([*broadcast_shapes(*(each.shape for each in operands)), len(u)])
-    s, weight = (element(table(each), [point.index]) for each in (nodes, weights))
-    term = weight * integrand(s, *(element(each, indices(axes)) for each in operands))
+    s, weight = (element(table(each.astype(dtype.numpy)), [point.index]) for each in (nodes, weights))
+    term = weight * integrand(s, *(element(to(each, dtype), indices(axes)) for each in operands))
     return wrap(graph.formula(axes, ex.reduce("sum", [point], [term])))
 
 
@@ -165,23 +165,29 @@ def _digamma_of(x: Tensor) -> Tensor:
     return define(x.shape, lambda *index: _digamma(element(x, index)))
 
 
-def _log_gamma_slope(alpha: Tensor, log_x: Tensor) -> Tensor:
+def _log_gamma_slope(alpha: Tensor, log_x: Tensor, dtype: DType) -> Tensor:
     """How `log x` moves with `alpha` at a fixed quantile: an integral over whichever tail is the nearer."""
     x = log_x.exp()
-    sign = where(x < alpha + 1, -1.0, 1.0).double()
-    scale = 1 / ((alpha - x).abs() + x.sqrt().minimum(alpha.sqrt()))
+    lower = x < alpha + 1
+    lifted = lower & (alpha < 1)  # its integral would cancel, so it comes from that of `alpha + 1`
+    shape = where(lifted, alpha + 1, alpha)
+    centred, step = log_x - _digamma_of(shape), where(lower, -1.0, 1.0) / ((shape - x).abs() + x.minimum(shape).sqrt())
 
-    def integrand(s: Expr, alpha: Expr, x: Expr, centred: Expr, step: Expr) -> Expr:
-        return (centred + s * step) * (alpha * (s * step) - x * (s * step).apply("expm1")).apply("exp")
+    def integrand(s: Expr, shape: Expr, x: Expr, centred: Expr, step: Expr) -> Expr:
+        return (centred + s * step) * (shape * (s * step) - x * (s * step).apply("expm1")).apply("exp")
 
-    return _half_line_integral(integrand, alpha, x, log_x - _digamma_of(alpha), sign * scale) * (sign * scale)
+    slope = _half_line_integral(integrand, dtype.compute, shape, x, centred, step) * step
+    return where(lifted, (x * slope - centred) / alpha, slope)
 
 
 @operator
 def standard_gamma_grad(input: Tensor, output: Tensor) -> Tensor:
     """The derivative of a gamma sample `output` by its concentration."""
     x = to(real(output, "the gamma gradient"), float64)
-    return to(where(x == 0, 0, x * _log_gamma_slope(to(operand(input), float64), x.log())), result_type(input, output))
+    return to(
+        where(x == 0, 0, x * _log_gamma_slope(to(operand(input), float64), x.log(), result_type(input, output))),
+        result_type(input, output),
+    )
 
 
 @operator
@@ -196,7 +202,7 @@ def dirichlet_grad(x: Tensor, alpha: Tensor, total: Tensor) -> Tensor:
         growth = (shift > 600).where(shift + _log(t), (t * shift.minimum(600).apply("expm1")).apply("log1p"))
         return (centred + shift - growth) * (a * shift - n * growth).apply("exp")
 
-    slope = _half_line_integral(integrand, t, a, n, t.log() - _digamma_of(a) + _digamma_of(n), step) * step
+    slope = _half_line_integral(integrand, float64, t, a, n, t.log() - _digamma_of(a) + _digamma_of(n), step) * step
     return to(where(t == 0, 0, t * slope), result_type(x, alpha, total))
 
 
@@ -215,7 +221,7 @@ def _log_gamma_sample(concentration: Tensor, generator: Generator | None) -> Ten
         return accepted.where(_log(d) + log_v + (a < 1).where(_log(uniform(3)) / a, 0), math.nan)
 
     sample = _first_accepted(alpha.shape, generator, trial)
-    return with_derivative(sample, given * _log_gamma_slope(alpha, sample))
+    return with_derivative(sample, given * _log_gamma_slope(alpha, sample, operand(concentration).dtype))
 
 
 def _above_zero(samples: Tensor, like: Tensor, highest: float) -> Tensor:

@@ -19,14 +19,14 @@ from einloom.ir import expr as ex
 from einloom.ir.dtype import bool_, float32, float64, int64
 from einloom.ir.graph import Host
 from einloom.ir.index import Index
+from einloom.ops import pointwise
 from einloom.ops.create import arange, clone, full, ones, zeros
 from einloom.ops.gather import picked
 from einloom.ops.join import cat
-from einloom.ops.pointwise import where
 from einloom.ops.reduce import Selected
 from einloom.runtime.buffers import Array
 
-__all__ = ["argsort", "bincount", "median", "nonzero", "sort", "unique", "unique_consecutive"]
+__all__ = ["argsort", "bincount", "median", "nonzero", "sort", "unique", "unique_consecutive", "where"]
 
 
 def _order(keys: Array, out: Array, packed: bool, rank: int | None) -> None:
@@ -84,12 +84,12 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
         raise ValueError(f"there is no median over an empty dimension of {input.dtype.name} {input.shape}")
     found = _positions(rows, rank=(rows.shape[-1] - 1) // 2)
     if input.dtype.is_floating_point:
-        found = where(rows.amax(-1, True).isnan(), rows.argmax(-1, True), found)
+        found = pointwise.where(rows.amax(-1, True).isnan(), rows.argmax(-1, True), found)
     values = picked(rows, found)
     if dim is None:  # equal values share the gradient
         ties = (rows == values) | (rows.isnan() & values.isnan())
         return (
-            with_derivative(values[0], where(ties, rows, 0).sum() / ties.sum())
+            with_derivative(values[0], pointwise.where(ties, rows, 0).sum() / ties.sum())
             if input.dtype.is_floating_point
             else values[0]
         )
@@ -105,6 +105,11 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     if as_tuple:
         return tuple(copied(each, int64) for each in np.nonzero(np.atleast_1d(mask)))
     return copied(np.argwhere(mask), int64)
+
+
+def where(condition: Tensor, *values: Any, **named: Any) -> Any:
+    """`where(condition, input, other)` chooses between two values. With a condition alone, its true positions."""
+    return pointwise.where(condition, *values, **named) if values or named else nonzero(condition, as_tuple=True)
 
 
 def _sort(values: Array, out: Array) -> None:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator as builtin
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
 from einloom.core.convert import operand
 from einloom.core.formula import broadcast_shapes, element, require
-from einloom.core.layout import MemoryFormat
-from einloom.core.tensor import Tensor, active, axis_number, view
+from einloom.core.layout import Layout, MemoryFormat
+from einloom.core.tensor import Tensor, active, axis_number, make, view
 from einloom.ir import expr as ex
 from einloom.ir.dtype import int64
 from einloom.ir.graph import Shape
@@ -25,11 +26,37 @@ __all__ = [
 ]  # fmt: skip
 
 
+_INTEGERS = frozenset([int])
+
+
 def axis_numbers(dims: int | Sequence[int], ndim: int) -> list[int]:
     found = [axis_number(dim, ndim) for dim in (dims if isinstance(dims, tuple | list) else [dims])]
     if len(set(found)) < len(found):
         raise ValueError(f"a dimension appears twice in {dims}")
     return found
+
+
+def _remembered(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Keeps the layout that a view of integer arguments has, so that a warm call only makes the array."""
+    layouts: dict[Any, Layout] = {}
+
+    @functools.wraps(function)
+    def call(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if (
+            kwargs
+            or active.get()
+            or getattr(input, "_array", None) is None
+            or not _INTEGERS.issuperset(map(type, args))
+        ):
+            return function(input, *args, **kwargs)
+        if layout := layouts.get((input._layout, args)):
+            return make(layout, layout.array(input._storage, input._offset), input._storage, input._offset)
+        result = function(input, *args)
+        if result._storage is input._storage and len(layouts) < 4096:
+            layouts[input._layout, args] = result._layout
+        return result
+
+    return call
 
 
 def _resolved(sizes: Sequence[Any], total: int, what: object) -> Shape:
@@ -41,6 +68,7 @@ def _resolved(sizes: Sequence[Any], total: int, what: object) -> Shape:
     return full
 
 
+@_remembered
 def strict_view(input: Tensor, *shape: Any) -> Tensor:
     """The same memory in another shape. It is an error if the strides do not allow that."""
     full = _resolved(shape, input.numel(), f"shape {input.shape}")
@@ -50,6 +78,7 @@ def strict_view(input: Tensor, *shape: Any) -> Tensor:
     return view(input, full, strides)
 
 
+@_remembered
 def reshape(input: Tensor, *shape: Any) -> Tensor:
     """The elements in another shape, where one size may be -1. It is a view where strides allow, or else a copy."""
     input = operand(input)
@@ -62,6 +91,7 @@ def contiguous(input: Tensor, memory_format: MemoryFormat = MemoryFormat.contigu
     return to(input, memory_format=memory_format)
 
 
+@_remembered
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     """Merges the dimensions from `start_dim` to `end_dim`."""
     input = operand(input)
@@ -83,6 +113,7 @@ def _picked(input: Tensor, dims: Sequence[int], shift: Index | int = 0) -> Tenso
     return view(input, [input.shape[dim] for dim in dims], [input._layout.strides[dim] for dim in dims], shift)
 
 
+@_remembered
 def permute(input: Tensor, *dims: Any) -> Tensor:
     """The dimensions in another order."""
     input = operand(input)
@@ -92,6 +123,7 @@ def permute(input: Tensor, *dims: Any) -> Tensor:
     return _picked(input, order)
 
 
+@_remembered
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     """Swaps two dimensions."""
     input = operand(input)
@@ -116,6 +148,7 @@ def movedim(input: Tensor, source: int | Sequence[int], destination: int | Seque
     return _picked(input, [moved[place] if place in moved else next(rest) for place in range(input.ndim)])
 
 
+@_remembered
 def squeeze(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
     """Drops the dimensions of size 1, or only those among `dim`."""
     input = operand(input)
@@ -123,6 +156,7 @@ def squeeze(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
     return _picked(input, [each for each, size in enumerate(input.shape) if size != 1 or each not in dims])
 
 
+@_remembered
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     """Inserts a dimension of size 1."""
     input = operand(input)
@@ -130,6 +164,7 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
     return view(input, (*input.shape[:dim], 1, *input.shape[dim:]), (*strides[:dim], 0, *strides[dim:]))
 
 
+@_remembered
 def expand(input: Tensor, *sizes: Any) -> Tensor:
     """Repeats dimensions of size 1, and adds leading ones, without a copy. -1 keeps a size."""
     wanted = as_shape(sizes, least=-1)
