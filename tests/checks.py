@@ -43,7 +43,7 @@ def check_gradients(function, *arrays, order=2, step=1e-6):
 
 def python(*arguments, **environment):
     """The output of another Python process, which must succeed."""
-    tests = str(Path(__file__).parent)
+    tests = os.pathsep.join([str(Path(__file__).parent), *os.environ.get("PYTHONPATH", "").split(os.pathsep)])
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],
         env=os.environ | {"PYTHONPATH": tests} | environment,

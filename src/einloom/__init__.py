@@ -1,9 +1,15 @@
 """Tensors as index formulas: differentiated, fused and compiled to machine code through LLVM."""
 
+from importlib import import_module as _import_module
+from typing import Any as _Any
+
 from einloom import aten as aten
+from einloom import conversions as _conversions  # noqa: F401
+from einloom import nested as nested
 from einloom import nn as nn
 from einloom import optim as optim
 from einloom import random as random
+from einloom import sparse as sparse
 from einloom.core.autodiff import grad as grad
 from einloom.core.autodiff import jvp as jvp
 from einloom.core.autodiff import value_and_grad as value_and_grad
@@ -16,6 +22,7 @@ from einloom.core.explain import label as label
 from einloom.core.formula import broadcast_shapes as broadcast_shapes
 from einloom.core.formula import result_type as result_type
 from einloom.core.jit import jit as jit
+from einloom.core.kind import TensorLayout as layout
 from einloom.core.layout import MemoryFormat as memory_format
 from einloom.core.tensor import Tensor as Tensor
 from einloom.core.tensor import TraceError as TraceError
@@ -24,7 +31,6 @@ from einloom.ir.dtype import promote_types as promote_types
 from einloom.nn.module import param as param
 from einloom.notation.einsum import *
 from einloom.notation.parse import NotationError as NotationError
-from einloom.ops import methods as _methods  # noqa: F401
 from einloom.ops.activation import *
 from einloom.ops.create import *
 from einloom.ops.cumulative import *
@@ -46,9 +52,15 @@ from einloom.ops.special import *
 from einloom.ops.statistics import *
 from einloom.ops.storage import *
 from einloom.ops.view import *
+from einloom.quantized.fake import *
+from einloom.quantized.tensor import *
+from einloom.quantized.tensor import QuantizedType as _QuantizedType
 from einloom.runtime.cache import cache_info as cache_info
 from einloom.runtime.threads import get_num_threads as get_num_threads
 from einloom.runtime.threads import set_num_threads as set_num_threads
+from einloom.sparse.products import hspmm as hspmm
+from einloom.sparse.tensor import sparse_coo_tensor as sparse_coo_tensor
+from einloom.sparse.tensor import sparse_csr_tensor as sparse_csr_tensor
 
 __version__ = "0.1.0"
 
@@ -59,4 +71,15 @@ int8, int16, int32, int64 = _dtypes.int8, _dtypes.int16, _dtypes.int32, _dtypes.
 float16, bfloat16, float32, float64 = _dtypes.float16, _dtypes.bfloat16, _dtypes.float32, _dtypes.float64
 half, float, double, int, long = float16, float32, float64, int32, int64
 contiguous_format, preserve_format, channels_last, channels_last_3d = memory_format
+strided, sparse_coo, sparse_csr, jagged = tuple(layout)[:4]
+qint8, quint8, qint32 = _QuantizedType
 clip, multiply, divide = clamp, mul, div
+
+
+def __getattr__(name: str) -> _Any:
+    """What needs an optional dependency is imported at first use."""
+    if name in ("cuda", "distributed"):
+        return _import_module(f"einloom.{name}")
+    if name == "to_torch":
+        return _import_module("einloom.interop.autograd").to_torch
+    raise AttributeError(f"module 'einloom' has no attribute {name!r}")

@@ -1,6 +1,7 @@
 """PyTorch's ATen operators, by their names and with their argument orders: `einloom.aten.avg_pool2d_backward(...)`."""
 
 from einloom.aten.elementwise import ACTIVATION, LOSS, POINTWISE
+from einloom.aten.kinds import LAYOUT, NESTED, QUANT, SPARSE
 from einloom.aten.packet import Packet
 from einloom.aten.recurrent import RNN
 from einloom.aten.reductions import DISTANCE, LINALG, NORM, REDUCE
@@ -11,6 +12,7 @@ FAMILIES = {
     "reduce": REDUCE, "pointwise": POINTWISE, "loss": LOSS, "activation": ACTIVATION, "pool": POOL, "pad": PAD,
     "resample": RESAMPLE, "norm": NORM, "conv": CONV, "rnn": RNN, "distance": DISTANCE, "linalg": LINALG,
     "shape": SHAPE, "index": INDEX, "unique": UNIQUE, "create": CREATE, "random": RANDOM, "storage": STORAGE,
+    "sparse": SPARSE, "quant": QUANT, "nested": NESTED, "layout": LAYOUT,
 }  # fmt: skip
 
 for _table in FAMILIES.values():

@@ -11,11 +11,11 @@ from einloom.compiler.localise import Tiled, localise
 from einloom.compiler.memory import pack
 from einloom.compiler.plan import Carry, Check, Cursor, HostCall, Launch, Place, Plan, Repeat
 from einloom.compiler.schedule import choose_schedule
-from einloom.compiler.stage import Opaque, Program, nbytes, new_buffer
+from einloom.compiler.stage import Opaque, Packed, Program, Steady, nbytes, new_buffer
 from einloom.compiler.target import Target
 from einloom.compiler.tiling import Group, alone
 from einloom.ir.dtype import uint8
-from einloom.ir.graph import Host, Node, Scan
+from einloom.ir.graph import Host, Input, Node, Scan
 
 Locate = Callable[[Node], Place]
 
@@ -102,7 +102,10 @@ def assemble(
             pending.append(_host_call(unit.node, *unit.reads, *unit.writes))
         pending += [_check(node, checks[node]) for node in unit.writes if node in checks]
 
+    copies = list(dict.fromkeys(node for step in pending for node in step.sizes if isinstance(node, Packed)))
+    inputs = [*inputs, *copies]
     bases = {homes.get(node, node): base for base, node in enumerate([*inputs, *results])}
+    bases |= {Steady(node.name, node.shape, node.dtype): bases[node] for node in inputs if type(node) is Input}
     sizes = {homes.get(node, node): size for step in pending for node, size in step.sizes.items()}
     uses = [[homes.get(node, node) for node in step.sizes] for step in pending]
     offsets, arena = pack(uses, {node: size for node, size in sizes.items() if node not in bases})
@@ -112,4 +115,5 @@ def assemble(
         return Place(bases[home], 0) if home in bases else Place(len(inputs) + len(results), offsets[home])
 
     scratch = max((step.scratch for step in pending), default=0)
-    return Plan(tuple(step.build(locate) for step in pending), len(inputs), len(results), arena, scratch)
+    packed = tuple((bases[copy.source], copy.packing) for copy in copies)
+    return Plan(tuple(step.build(locate) for step in pending), len(inputs), len(results), arena, scratch, packed)

@@ -6,10 +6,10 @@ remove, and that every load inside a looked-up index is in bounds wherever it is
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
-from einloom.compiler.stage import Opaque, Program, Stage, Step, Store, copy_stage, new_buffer, stage, store
+from einloom.compiler.stage import Opaque, Program, Stage, Steady, Step, Store, copy_stage, new_buffer, stage, store
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.expr import Apply, Expr, Guard, Load, Reduce
@@ -183,7 +183,7 @@ def _finished(made: Stage) -> Stage:
     return made
 
 
-def inline(outputs: Sequence[Node], checks: Sequence[Node]) -> Program:
+def inline(outputs: Sequence[Node], checks: Sequence[Node], steady: Container[Node]) -> Program:
     roots = graph.replace([*checks, *outputs], {}, keep_variables=False)
     order = graph.topological(roots)
     pinned = {*roots, *(operand for node in order if isinstance(node, Scan | Host) for operand in node.sources)}
@@ -204,7 +204,7 @@ def inline(outputs: Sequence[Node], checks: Sequence[Node]) -> Program:
     expand = _Expander(on_load=read)
     for node in order:
         if isinstance(node, Input):
-            buffers[node] = node
+            buffers[node] = Steady(node.name, node.shape, node.dtype) if node in steady else node
         elif isinstance(node, Formula) and node not in stored:
             inlined[node] = rounded(expand(node.expr), node)
         elif isinstance(node, Formula):

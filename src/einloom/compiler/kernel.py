@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -134,3 +135,12 @@ class Kernel(Interned):
 
         text(self)
         return "\n".join(lines)
+
+
+@dataclass(eq=False)
+class Routine(Kernel):
+    """A kernel whose task `write` emits by hand, from the frame, an array of each dtype, and some numbers."""
+
+    write: Callable[..., None]
+    dtypes: tuple[DType, ...]
+    numbers: int

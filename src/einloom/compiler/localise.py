@@ -9,13 +9,14 @@ from dataclasses import dataclass, field, replace
 from einloom.compiler.flatten import Flat, flat_load, join_axes
 from einloom.compiler.schedule import Access, Schedule, choose_schedule, transposed
 from einloom.compiler.segment import conditions_of, segments
-from einloom.compiler.stage import Stage, dense_strides, extent_of, new_buffer, stage, store
+from einloom.compiler.stage import Packed, Stage, dense_strides, extent_of, new_buffer, stage, store
 from einloom.compiler.target import Target
 from einloom.compiler.tiling import Group, Tile, Tiler, alone
 from einloom.ir import expr as ex
+from einloom.ir import graph
 from einloom.ir.expr import Expr, Load
-from einloom.ir.graph import Node
-from einloom.ir.index import ZERO, Axis, Index, indices, next_id, row_major, volume, weighted
+from einloom.ir.graph import Input, Node
+from einloom.ir.index import ZERO, Axis, Index, indices, make_axes, next_id, row_major, volume, weighted
 from einloom.ir.reduction import REDUCTIONS
 from einloom.ir.rewrite import Rewriter
 
@@ -140,7 +141,20 @@ class _Localiser:
             for before, access in zip(schedule.panels, panels):
                 reused = volume(whole.axes + whole.over) // volume(before.address.axes)
                 worth = access.step(local[schedule.vector]) != 1 or reused >= 64
-                if before.is_plain and worth and _needs_packing(access, result, self.target):
+                aligned = all(
+                    cut.tile.size % schedule.lanes == 0 or cut.tile.size == axis.extent
+                    for axis, cut in cuts.items()
+                    if axis is schedule.vector
+                )
+                if (
+                    len(panels) == 1
+                    and before.is_steady
+                    and aligned
+                    and before.span > 1
+                    and not any(schedule.vector in each.axes for each in schedule.peeled)
+                ):
+                    self.read_packed(before, access, schedule, result, cuts, local)
+                elif before.is_plain and worth and _needs_packing(access, result, self.target):
                     self.pack(access, result, before.load.source in self.group.writes)
             self.tiled.body.append(result)
             return
@@ -151,6 +165,39 @@ class _Localiser:
             own = dict(extents)
             part = join_axes(part, own)
             self.tiled.body.append(Local(part, choose_schedule(part, {}, self.target), own))
+
+    def read_packed(
+        self,
+        whole: Access,
+        access: Access,
+        schedule: Schedule,
+        user: Local,
+        cuts: dict[Axis, Cut],
+        local: dict[Axis, Axis],
+    ) -> None:
+        """Has `user` read a lasting copy, in panels one vector wide: those suit a register tile of any shape."""
+        vector, lanes, source = schedule.vector, schedule.lanes, whole.load.source
+        assert vector is not None
+        outer = [axis for axis in schedule.loops if axis in whole and axis is not vector]
+        terms = [axis for axis in schedule.over if axis in whole]
+        shape = [*(axis.extent for axis in outer), -(-vector.extent // lanes), *(axis.extent for axis in terms), lanes]
+        own, strides = make_axes(shape), row_major(shape)
+        column = own[len(outer)].index * lanes + own[-1].index
+        to = Rewriter(
+            dict(zip([*outer, vector, *terms], [*indices(own[: len(outer)]), column, *indices(own[len(outer) + 1 :])]))
+        )
+        element = Input(0, (source.size,), source.dtype)[[to.index(whole.address)]]
+        packing = graph.formula(own, ex.guard([vector.extent - 1 - column], element), source.dtype)
+        copy = Packed(source.buffer if isinstance(source, Flat) else source, packing)
+
+        def origin(axis: Axis) -> Index:
+            return cuts[axis].origin.index if axis in cuts else ZERO
+
+        panel, lane = divmod(local[vector].index, lanes)
+        before, after = ([origin(axis) + local[axis].index for axis in axes] for axes in (outer, terms))
+        place = weighted([*before, panel, *after, lane], strides) + origin(vector) * volume(terms)
+        user.stage = user.stage.rewritten(Rewriter(known={access.load: Load(Flat(copy, copy.size), (place,))}))
+        user.panel = lanes
 
     def pack(self, access: Access, user: Local, changes: bool) -> None:
         """Has `user` read a load from a copy in which each register tile's terms are consecutive."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from einloom.compiler.assemble import assemble
 from einloom.compiler.epilogue import attach_epilogues
@@ -21,13 +21,15 @@ def make_plan(
     results: Sequence[Node],
     updates: Mapping[Node, Node] | None = None,
     checks: Sequence[Node] = (),
+    steady: Container[Node] = (),
 ) -> Plan:
     """A plan that computes `results` into fresh memory, and overwrites each input in `updates` with its new value.
 
-    It stops at the first of `checks`, 0-d nodes of 64 bits, that is not zero.
+    It stops at the first of `checks`, 0-d nodes of 64 bits, that is not zero. It may ask for packed copies of the
+    `steady` inputs.
     """
     updates = updates or {}
-    program = inline([*results, *updates.values()], checks)
+    program = inline([*results, *updates.values()], checks, steady)
     program = choose_layouts(program, target)
     program = attach_epilogues(program, target)
     program, units = form_groups(program, target)

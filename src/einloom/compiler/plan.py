@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from einloom.compiler.kernel import Kernel
-from einloom.ir.graph import Host
+from einloom.ir.graph import Host, Node
 
 
 class Place(NamedTuple):
@@ -75,13 +75,17 @@ class Repeat:
 
 @dataclass(frozen=True)
 class Plan:
-    """`arena` bytes hold the intermediates, and each thread needs `scratch` bytes of its own."""
+    """`arena` bytes hold the intermediates, and each thread needs `scratch` bytes of its own.
+
+    The last inputs are `packed` copies: each is given as the number of another input, and a formula of its memory.
+    """
 
     steps: tuple[Launch | Check | HostCall | Repeat, ...]
     inputs: int
     results: int
     arena: int
     scratch: int
+    packed: tuple[tuple[int, Node], ...] = ()
 
     @property
     def launches(self) -> list[Launch]:

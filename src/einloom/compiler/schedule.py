@@ -10,8 +10,9 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from einloom.compiler.flatten import Flat
 from einloom.compiler.segment import conditions_of
-from einloom.compiler.stage import Stage, address
+from einloom.compiler.stage import Stage, Steady, address
 from einloom.compiler.target import Target
 from einloom.ir import expr as ex
 from einloom.ir.expr import Apply, Load
@@ -40,6 +41,12 @@ class Access:
     def step(self, axis: Axis) -> float:
         stride = self.address.stride(axis)
         return math.inf if stride is None else abs(stride)
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether a packed copy of what it reads can be kept from call to call."""
+        source = self.load.source
+        return isinstance(source.buffer if isinstance(source, Flat) else source, Steady) and self.is_plain
 
     @property
     def is_plain(self) -> bool:
@@ -106,6 +113,7 @@ class _Scheduler:
         self.fixed = self.loads if free else self.loads + self.stores
         self.free = free
         self.outputs, self.terms = volume(stage.axes), volume(axis for axis in stage.over if axis not in stage.ordered)
+        self.terms = max(self.terms // volume(stage.ragged), 1)
         self.term_cost = 0
         if reduction:
             fused = reduction.op == "sum" and isinstance(reduction.term[0], Apply) and reduction.term[0].op == "mul"
@@ -174,8 +182,8 @@ class _Scheduler:
             cycles = self.outputs * (1 + self.output_cost / 2 + self.terms * (self.term_cost / 2 + 2 * bool(over)))
             return Schedule(cycles + sum(map(self.points, every)) / 2, tuple(loops), tuple(over))
 
-        run = self.run(vector)
         across = vector in stage.over
+        run = self.terms if across and stage.is_ragged else self.run(vector)
         share = -(-run // lanes) / run  # vector steps for each point
         length, peeled = (run, ()) if across else self.interior(vector)
         cycles = self.outputs * self.terms * (share * (self.term_cost / 2 + self.masked(vector, peeled)) + 3 / run)
@@ -279,7 +287,11 @@ class _Scheduler:
         ]
         height, width = min(shapes or [(1, 1)], key=total)
         cycles = total((height, width)) * self.terms * self.outputs / (vector.extent * row.extent)
-        cycles += sum(access.span * (TRANSPOSE_COST if access.step(vector) > 1 else 0.05) for access in panels)
+        cycles += sum(
+            access.span * (TRANSPOSE_COST if access.step(vector) > 1 else 0.05)
+            for access in panels
+            if not access.is_steady
+        )
         cycles += sum(self.outputs * TRANSPOSE_COST for a in self.fixed if not a.repeated and a.step(vector) > 1)
 
         others = self.by_stride(tuple(axis for axis in self.stage.axes if axis is not vector), guide)
@@ -312,14 +324,14 @@ def choose_schedule(
     """The cheapest schedule. If the stores are `free`, their layout will follow it; `prefer` is then the axis
     that their readers would like contiguous."""
     scheduler = _Scheduler(stage, strides, target, free)
-    vectors = [axis for axis in reversed(stage.axes + stage.over) if axis not in stage.ordered]
+    vectors = [axis for axis in reversed(stage.axes + stage.over) if axis not in (*stage.ordered, *stage.ragged)]
     candidates = [*scheduler.transposition(), *map(scheduler.plain, [*vectors, None])]
     if stage.selects:
         (rank,), (along,) = stage.ordered, stage.over
         loops = (*(axis for axis in stage.axes if axis is not rank), rank)
         effort = volume(loops[:-1]) * (along.extent / 4 + 40 * rank.extent * math.log2(along.extent))
         candidates = [Schedule(effort, loops, stage.over, along, scheduler.lanes)]
-    elif stage.reduction and not stage.ordered:
+    elif stage.reduction and not stage.ordered and not stage.is_ragged:
         candidates += scheduler.register_tiles()
 
     def cycles(schedule: Schedule) -> float:

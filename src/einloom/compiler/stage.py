@@ -9,7 +9,7 @@ from itertools import count
 from einloom.ir import expr as ex
 from einloom.ir.dtype import DType
 from einloom.ir.expr import Expr, Load, Reduce
-from einloom.ir.graph import Host, Node, Scan, Shape
+from einloom.ir.graph import Host, Input, Node, Scan, Shape
 from einloom.ir.index import Axis, Conditions, Index, indices, make_axes, row_major, weighted
 from einloom.ir.interned import Interned
 from einloom.ir.reduction import SELECTIONS
@@ -25,6 +25,21 @@ class Buffer(Node):
     name: int
     shape: Shape
     dtype: DType
+
+
+class Steady(Input):
+    """An input that seldom changes, so that a packed copy of it costs nothing."""
+
+
+@dataclass(eq=False, repr=False)
+class Packed(Node):
+    """The copy of `source` that `packing` makes: a formula over all of its memory, as one axis."""
+
+    source: Node
+    packing: Node
+
+    def __post_init__(self) -> None:
+        self.shape, self.dtype = self.packing.shape, self.packing.dtype
 
 
 def new_buffer(shape: Sequence[int], dtype: DType) -> Buffer:
@@ -82,6 +97,10 @@ class Stage:
         self.reduction = next((part.pick(0) for part in self.parts if isinstance(part, Reduce)), None)
         self.over = self.reduction.over if self.reduction else ()
         self.selects = self.reduction is not None and self.reduction.op in SELECTIONS
+        # The axes that choose which part of the reduction runs, as the rows of a sparse matrix do.
+        bounds = [each for each in self.reduction.conditions if each.lookups] if self.reduction else []
+        self.is_ragged = any(each.stride(axis) for each in bounds for axis in self.over)
+        self.ragged = {axis for each in bounds for axis in each.axes if self.is_ragged and axis not in self.over}
         self.writes = [each.target for each in self.stores]
         self.reads = list(dict.fromkeys([load.source for load in self.loads]))
         if self.updates:

@@ -42,7 +42,11 @@ class Group:
 
 
 def alone(stage: Stage, schedule: Schedule) -> Group:
-    axes = [axis for axis in (*schedule.loops, *(() if stage.selects else schedule.over)) if axis not in stage.ordered]
+    axes = [
+        axis
+        for axis in (*schedule.loops, *(() if stage.selects or stage.is_ragged else schedule.over))
+        if axis not in stage.ordered
+    ]
     return Group({stage: schedule}, [{stage: axis} for axis in axes])
 
 

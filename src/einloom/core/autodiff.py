@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from einloom.core import opened, tree
+from einloom.core import names, opened, tree
 from einloom.core.convert import is_array, operand
 from einloom.core.eager import EagerTrace, tracing
 from einloom.core.formula import element, is_number, node, wrap
+from einloom.core.kind import restored, stored
 from einloom.core.state import Parameterised, ParameterName
 from einloom.core.tensor import Tensor, TraceError, active, from_array
 from einloom.core.trace import Trace, current
@@ -38,14 +39,17 @@ class _Variables:
     """
 
     def __init__(self, primals: Any) -> None:
-        self.primals = primals
+        self.given, self.primals = primals, stored(primals)
         self.nodes: dict[tuple[int, Any], Node] = {}  # by the leaf's place, and for a module the parameter
-        self.leaves = tree.leaves(primals)
+        self.leaves = tree.leaves(self.primals)
         self.undo, self.depth = ExitStack(), len(current().scopes)
 
     def call(self, function: Callable[..., Any]) -> Any:
         with self.undo:
-            return function(*tree.refill(self.primals, [self.stand_in(*pair) for pair in enumerate(self.leaves)]))
+            return function(*self.refilled([self.stand_in(*pair) for pair in enumerate(self.leaves)]))
+
+    def refilled(self, leaves: list[Any]) -> Any:
+        return restored(self.given, tree.refill(self.primals, leaves))
 
     def stand_in(self, place: int, leaf: Any) -> Any:
         if isinstance(leaf, Parameterised):
@@ -56,7 +60,8 @@ class _Variables:
         if not (is_number(leaf) or is_array(leaf) or isinstance(leaf, np.generic)):
             raise TypeError(f"cannot differentiate by {type(leaf).__name__}; close over it, or leave it out of argnums")
         if not opened.is_open(leaf):
-            return wrap(self.variable((place, None), as_node(leaf)))
+            made = wrap(self.variable((place, None), as_node(leaf)))
+            return names.renamed(made, leaf.names) if names.is_named(leaf) else made
 
         def fill(shape: Shape, fan_in: int) -> Tensor:
             opened.close(leaf, shape, fan_in)
@@ -88,8 +93,7 @@ class _Variables:
 
     def gradients(self, found: Sequence[Node | None]) -> Any:
         by_key = {key: _zeros_if_none(each, variable) for (key, variable), each in zip(self.nodes.items(), found)}
-        return tree.refill(
-            self.primals,
+        return self.refilled(
             [
                 {name: by_key[key] for name, key in self.parameters(place).items()}
                 if isinstance(leaf, Parameterised)
@@ -100,7 +104,7 @@ class _Variables:
 
     def seeds(self, tangents: Any) -> dict[Node, Node]:
         seeds = {}
-        for place, tangent in enumerate(tree.matching(self.primals, tangents, "`tangents`")):
+        for place, tangent in enumerate(tree.matching(self.primals, stored(tangents), "`tangents`")):
             given = {(place, None): tangent}
             if isinstance(self.leaves[place], Parameterised):
                 given = {key: tangent[name] for name, key in self.parameters(place).items()}
@@ -202,9 +206,11 @@ def jvp(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence
     def run() -> tuple[Any, ...]:
         variables = _Variables(tuple(primals))
         result, aux = _split_aux(variables.call(function), has_aux)
-        outputs = [as_node(leaf) for leaf in tree.leaves(result)]
+        outputs = [as_node(leaf) for leaf in tree.leaves(stored(result))]
         found = push_forward(outputs, variables.seeds(tuple(tangents)))
-        return (result, tree.refill(result, map(_zeros_if_none, found, outputs)), aux)[: 2 + has_aux]
+        return (result, restored(result, tree.refill(stored(result), map(_zeros_if_none, found, outputs))), aux)[
+            : 2 + has_aux
+        ]
 
     with tracing():
         return run()
@@ -226,9 +232,9 @@ def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> A
     with tracing() as trace:
         variables = _Variables(primals)
         result, aux = _split_aux(variables.call(function), has_aux)
-        outline = tree.map_leaves(lambda _: None, result)
-        count = len(tree.leaves(result))
-        nodes = [*map(as_node, tree.leaves(result)), *variables.nodes.values()]
+        outline = tree.map_leaves(lambda _: None, stored(result))
+        count = len(tree.leaves(outline))
+        nodes = [*map(as_node, tree.leaves(stored(result))), *variables.nodes.values()]
         copies: dict[Node, Tensor] = {}
         if outermost:
             assert isinstance(trace, EagerTrace)
@@ -240,7 +246,7 @@ def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> A
             raise TraceError("a pullback that was made under a transform must be called under it too")
         with tracing():
             here = graph.replace(nodes, {old: node(copy) for old, copy in copies.items()})
-            given = zip(here[:count], tree.matching(outline, cotangent, "the cotangent"))
+            given = zip(here[:count], tree.matching(outline, stored(cotangent), "the cotangent"))
             seeds = [(out, _seed(value, out, "cotangent")) for out, value in given if out.dtype.is_floating_point]
             return variables.gradients(pull_back(seeds, here[count:]))
 

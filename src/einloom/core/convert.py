@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from einloom.core.kind import Kind
 from einloom.core.tensor import Tensor, active, from_array
 from einloom.ir.dtype import DType, as_dtype, bfloat16, float32
 from einloom.runtime.buffers import Array, allocator
@@ -93,6 +94,8 @@ def operand(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
     if not is_array(value):
+        if isinstance(value, Kind):
+            raise value.refusal("this operation")
         if isinstance(value, str | dict) or value is None or callable(value):
             raise TypeError(f"expected a tensor or an array, not {type(value).__name__}")
         return from_data(value)

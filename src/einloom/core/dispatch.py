@@ -11,8 +11,9 @@ import numpy as np
 from einloom.core import tree
 from einloom.core.convert import is_array, operand
 from einloom.core.guards import Watch, rebinding
+from einloom.core.kind import Kind
 from einloom.core.script import MISS, Number
-from einloom.core.tensor import OPEN, Tensor, TraceError, from_array
+from einloom.core.tensor import OPEN, Tensor, TraceError, Weight, from_array
 from einloom.core.trace import Trace
 from einloom.core.version import Recording
 from einloom.ir.dtype import DType
@@ -61,7 +62,7 @@ class Dispatcher:
                     raise Untraceable
                 return _Identity(value)
             leaves.append(value)
-            return value._layout
+            return (Weight, value._layout) if isinstance(value, Weight) else value._layout
         if kind is float or (kind is int and self.integers and -(1 << 63) <= value < 1 << 63):
             leaves.append(value)
             return kind
@@ -70,6 +71,8 @@ class Dispatcher:
         if kind is np.ndarray:
             leaves.append(from_array(value))
             return leaves[-1]._layout
+        if isinstance(value, Kind) and not self.guarded:
+            raise Untraceable
         if found := tree.branches(value):
             return (kind, found[0], *[self.describe(child, leaves) for child in found[1]])
         if isinstance(value, np.generic):

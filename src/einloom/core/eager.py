@@ -18,7 +18,7 @@ from einloom.ir import graph
 from einloom.ir.graph import Input, Node
 from einloom.ir.index import Index
 from einloom.runtime import runner
-from einloom.runtime.buffers import Array, allocator
+from einloom.runtime.buffers import Array, allocator, before_write
 from einloom.runtime.executable import Argument, load
 
 
@@ -78,6 +78,8 @@ class EagerTrace(Trace):
             tuple(inputs), arguments, tuple(roots[:first]), tuple(zip(targets, roots[first:last])), tuple(roots[last:])
         )
         arrays = [allocator(node.shape, node.dtype.numpy)() for node in results]
+        for node in updates:
+            before_write(sources[node][1])
         if failure := run(*(sources[node][1] for node in used), *arrays):
             raise self.checks[checks[failure[0]]](failure[1])
         self.checks.clear()

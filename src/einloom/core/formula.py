@@ -11,7 +11,7 @@ import numpy as np
 
 from einloom.core import opened, tree
 from einloom.core.convert import operand
-from einloom.core.tensor import Tensor, TraceError, active, from_array
+from einloom.core.tensor import Tensor, TraceError, active, from_array, peek
 from einloom.core.trace import Complaint, current
 from einloom.ir import expr as ex
 from einloom.ir import graph
@@ -55,7 +55,7 @@ def known(tensor: Any, what: str) -> Array:
         raise TraceError(
             f"{what} depends on the data, so it cannot be traced: call it outside `jit`, `vmap` and `scan`"
         )
-    return operand(tensor).numpy()
+    return peek(operand(tensor))
 
 
 def is_number(value: Any) -> bool:

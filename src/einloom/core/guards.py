@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from einloom.core.kind import Kind
 from einloom.core.state import Stateful
 from einloom.core.tensor import Tensor, TraceError
 from einloom.core.trace import Trace
@@ -184,10 +185,10 @@ class Watch:
                 views = [value, dict.values(value)] if isinstance(value, dict) else [value]
                 self.long += [(view, list(view)) for view in views]
                 self.pending += views[-1]
-        elif stateful:
+        elif stateful or isinstance(value, Kind):
             self.sized.append((vars(value), len(vars(value))))
             for name in vars(value):
-                self.item(vars(value), name, f"the attribute {name!r} of {type(value).__name__}", run_time=True)
+                self.item(vars(value), name, f"the attribute {name!r} of {type(value).__name__}", stateful)
         elif type(value).__module__.partition(".")[0] not in _MACHINERY:
             self.objects.append(value)
         self.pending += [type(value), vars(value).get("__wrapped__") if hasattr(value, "__dict__") else None]

@@ -8,11 +8,12 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from einloom.core import opened, tree
+from einloom.core import names, opened, tree
 from einloom.core.convert import from_dlpack, is_array, operand
 from einloom.core.dispatch import Dispatcher, Untraceable
 from einloom.core.eager import tracing
 from einloom.core.formula import store_result
+from einloom.core.kind import assigned, first_among, is_kind
 from einloom.core.script import MISS
 from einloom.core.tensor import OPEN, Tensor, active, become, from_array
 from einloom.runtime.buffers import allocator
@@ -62,6 +63,8 @@ def written(out: Any, result: Any) -> Any:
     """`result`, in `out` if that is given. Outside a trace an empty `out` takes the result's shape, as in PyTorch."""
     if out is None:
         return result
+    if first_among(is_kind, (out, result), {}) is not None:
+        return assigned(out, result)
     for value, target in zip(tree.leaves(result), tree.matching(result, out, "`out`")):
         if active.get() is None and value is not None and _is_blank(target):
             become(target, from_array(allocator(value.shape, target.dtype.numpy)()))
@@ -70,7 +73,8 @@ def written(out: Any, result: Any) -> Any:
 
 def _operator(formula: Callable[..., R], pointwise: bool) -> Callable[..., R]:
     def traced(*args: Any, out: Any = None, **kwargs: Any) -> Any:
-        result = formula(*args, **kwargs)
+        named = first_among(names.is_named, args, kwargs) is not None
+        result = names.call(formula, pointwise, args, kwargs) if named else formula(*args, **kwargs)
         return result if out is None else store_result(out, result)
 
     dispatcher = Dispatcher(traced, guarded=False, integers=pointwise)
@@ -78,12 +82,16 @@ def _operator(formula: Callable[..., R], pointwise: bool) -> Callable[..., R]:
 
     def general(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_tracing() is None:
-            if kwargs.get("out") is not None and any(map(_is_blank, tree.leaves(kwargs["out"]))):
+            if kwargs.get("out") is not None and (
+                is_kind(kwargs["out"]) or any(map(_is_blank, tree.leaves(kwargs["out"])))
+            ):
                 return written(kwargs["out"], general(args, kwargs | {"out": None}))
             try:
                 return dispatch(args, kwargs)
             except Untraceable:
                 pass
+        if (kind := first_among(is_kind, args, kwargs)) is not None:
+            return kind.apply(call, *args, **kwargs)
         if "out" in kwargs:
             kwargs["out"] = tree.map_leaves(lambda out: out if out is None else from_dlpack(out), kwargs["out"])
         args, kwargs = tree.map_leaves(_as_tensors, (args, kwargs))
@@ -113,7 +121,7 @@ def _operator(formula: Callable[..., R], pointwise: bool) -> Callable[..., R]:
             return general((a, b), {})
         return NotImplemented
 
-    call.binary = binary  # type: ignore[attr-defined]
+    vars(call).update(binary=binary, is_pointwise=pointwise)
     return call
 
 
@@ -132,6 +140,12 @@ def eager_operator(function: Callable[..., R]) -> Callable[..., R]:
 
     @functools.wraps(function)
     def call(*args: Any, out: Any = None, **kwargs: Any) -> R:
+        for arg in args or kwargs.values():  # the first one
+            if is_kind(arg):
+                return arg.apply(call, *args, out=out, **kwargs)
+            if names.is_named(arg):
+                return written(out, names.call(function, False, args, kwargs))
+            break
         return written(out, function(*args, **kwargs))
 
     return call

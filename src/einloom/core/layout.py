@@ -15,8 +15,9 @@ from einloom.ir.dtype import DType, as_dtype
 from einloom.ir.graph import Shape
 from einloom.ir.index import row_major
 from einloom.ir.interned import Interned
-from einloom.runtime.buffers import Array
+from einloom.runtime.buffers import Array, shared
 
+Names = tuple[str | None, ...]
 MAX_DIMS = 64  # as in NumPy, which holds the memory
 
 
@@ -28,6 +29,7 @@ class Layout(Interned):
     shape: Shape
     strides: tuple[int, ...]
     writable: bool
+    names: Names | None
 
     def __post_init__(self) -> None:
         if len(self.shape) > MAX_DIMS:
@@ -53,8 +55,8 @@ class Layout(Interned):
             reach += abs(self.strides[dim]) * (self.shape[dim] - 1)
         return math.prod(self.memory_shape) < self.size
 
-    def restrided(self, shape: Sequence[int], strides: Sequence[int]) -> Layout:
-        return make_layout(self.dtype, shape, strides, self.writable)
+    def restrided(self, shape: Sequence[int], strides: Sequence[int], names: Names | None = None) -> Layout:
+        return make_layout(self.dtype, shape, strides, self.writable, names)
 
     def strides_as(self, shape: Shape) -> list[int] | None:
         """The strides that give the same elements in another shape, if there are any."""
@@ -99,13 +101,17 @@ class MemoryFormat(Enum):
 
 
 def make_layout(
-    dtype: DType, shape: Sequence[int], strides: Sequence[int] | None = None, writable: bool = True
+    dtype: DType,
+    shape: Sequence[int],
+    strides: Sequence[int] | None = None,
+    writable: bool = True,
+    names: Names | None = None,
 ) -> Layout:
     """Strides that no index ever multiplies are made row-major, so that equal layouts are one object."""
     dense = row_major(shape)
     if strides is not None and all(shape):
         dense = tuple([stride if size > 1 else usual for size, stride, usual in zip(shape, strides, dense)])
-    return Layout(dtype, tuple(shape), dense, writable)
+    return Layout(dtype, tuple(shape), dense, writable, names)
 
 
 @lru_cache(4096)
@@ -126,4 +132,4 @@ def address_of(array: Array) -> int:
 
 def span_of(array: Array, shift: int, nbytes: int) -> Array:
     """The bytes that start `shift` bytes from an array's first element. They keep its memory alive."""
-    return np.asarray(_Span(array, address_of(array) + shift, nbytes))
+    return np.asarray(_Span(shared(array), address_of(array) + shift, nbytes))

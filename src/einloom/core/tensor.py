@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from einloom.core.layout import Layout, MemoryFormat, layout_of, make_layout, span_of
+from einloom.core.layout import Layout, MemoryFormat, Names, layout_of, make_layout, span_of
 from einloom.ir.dtype import DType
 from einloom.ir.graph import Shape
 from einloom.ir.index import Index
-from einloom.runtime.buffers import Array
+from einloom.runtime.buffers import Array, shared
 
 if TYPE_CHECKING:
+    from einloom.conversions import Conversions as Methods
     from einloom.core.trace import Trace
-    from einloom.ops.methods import Methods
 else:
-    Methods = object  # `ops.methods` adds them, since operators are a later layer
+    Methods = object  # later layers add the methods
 
 active: ContextVar[Trace | None] = ContextVar("einloom trace", default=None)
 
@@ -60,14 +60,25 @@ class Tensor(Methods):
     def device(self) -> str:
         return "cpu"
 
+    @property
+    def names(self) -> Names:
+        """A name, or None, for each dimension."""
+        return self._layout.names or (None,) * self.ndim
+
+    def position(self, dim: Any) -> Any:
+        """The number of the dimension that has a name. Anything but a name stays as it is."""
+        if isinstance(dim, str) and dim not in self.names:
+            raise ValueError(f"no dimension is named {dim!r}; the names are {self.names}")
+        return self.names.index(dim) if isinstance(dim, str) else dim
+
     def dim(self) -> int:
         return self.ndim
 
-    def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[axis_number(dim, self.ndim)]
+    def size(self, dim: int | str | None = None) -> Any:
+        return self.shape if dim is None else self.shape[axis_number(self.position(dim), self.ndim)]
 
-    def stride(self, dim: int | None = None) -> Any:
-        return self._layout.strides if dim is None else self._layout.strides[axis_number(dim, self.ndim)]
+    def stride(self, dim: int | str | None = None) -> Any:
+        return self._layout.strides if dim is None else self._layout.strides[axis_number(self.position(dim), self.ndim)]
 
     def numel(self) -> int:
         return self._layout.size
@@ -84,17 +95,15 @@ class Tensor(Methods):
 
     def numpy(self) -> Array:
         """A NumPy array over the same memory."""
-        if trace := active.get():
-            return trace.value_of(self)
-        return concrete(self)._array.view()
+        return shared(peek(self)).view()
 
     def item(self) -> Any:
         if self.numel() != 1:
             raise ValueError(f"a tensor of shape {self.shape} has {self.numel()} elements, so it is not one number")
-        return self.numpy().item()
+        return peek(self).item()
 
     def tolist(self) -> Any:
-        return self.numpy().tolist()
+        return peek(self).tolist()
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -125,7 +134,7 @@ class Tensor(Methods):
         return np.asarray(self.numpy(), dtype, copy=copy)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (type(self), self.dtype, self.shape, self.numpy().tobytes())
+        return _unpickle, (type(self), self.dtype, self.shape, peek(self).tobytes(), self._layout.names)
 
     def __format__(self, spec: str) -> str:
         readable = self._array is not None or (self._layout is not OPEN and self._storage.trace.is_eager)
@@ -137,10 +146,11 @@ class Tensor(Methods):
         trace = active.get()
         if not (trace.can_read if trace else self._array is not None):
             return f"tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
-        values = self.numpy().astype(self.dtype.compute.numpy, copy=False)
+        values = peek(self).astype(self.dtype.compute.numpy, copy=False)
         text = np.array2string(values, precision=4, separator=", ", prefix="tensor(")
         shape = f", shape={self.shape}" * (not self.numel() and self.ndim > 1)
-        return f"tensor({text}{shape}{f', dtype={self.dtype}' * (self.dtype.name not in ('float32', 'int64', 'bool'))})"
+        dtype = f", dtype={self.dtype}" * (self.dtype.name not in ("float32", "int64", "bool"))
+        return f"tensor({text}{shape}{dtype}{f', names={self.names}' * bool(self._layout.names)})"
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
         raise TraceError(NO_TAPE)
@@ -148,6 +158,12 @@ class Tensor(Methods):
     @property
     def grad(self) -> None:
         raise AttributeError(NO_TAPE)
+
+
+class Weight(Tensor):
+    """A tensor that is expected to change far less often than it is read, so products keep packed copies of it."""
+
+    __slots__ = ()
 
 
 NO_TAPE = (
@@ -197,9 +213,9 @@ def from_array(array: Array) -> Tensor:
     return make(layout, array, memory, -layout.lowest)
 
 
-def _unpickle(kind: type[Tensor], dtype: DType, shape: Shape, data: bytes) -> Tensor:
+def _unpickle(kind: type[Tensor], dtype: DType, shape: Shape, data: bytes, names: Names | None) -> Tensor:
     array = np.frombuffer(data, dtype.numpy).reshape(shape).copy()
-    return make(make_layout(dtype, shape), array, array, kind=kind)
+    return make(make_layout(dtype, shape, names=names), array, array, kind=kind)
 
 
 def concrete(tensor: Tensor) -> Tensor:
@@ -211,9 +227,16 @@ def concrete(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def view(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], shift: Index | int = 0) -> Tensor:
+def peek(tensor: Tensor) -> Array:
+    """The tensor's values, for code that will neither write them nor hand them on."""
+    return trace.value_of(tensor) if (trace := active.get()) else concrete(tensor)._array
+
+
+def view(
+    tensor: Tensor, shape: Sequence[int], strides: Sequence[int], shift: Index | int = 0, names: Names | None = None
+) -> Tensor:
     """Another tensor over the same memory, starting `shift` elements on. The caller keeps it in bounds."""
-    layout = tensor._layout.restrided(shape, strides)
+    layout = tensor._layout.restrided(shape, strides, names)
     if trace := active.get():
         tensor = trace.adopt(tensor)
         return trace.tensor(layout, tensor._storage, tensor._offset + shift)
@@ -224,7 +247,7 @@ def view(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], shift: In
 def axis_number(dim: Any, ndim: int) -> int:
     """`dim` counted from the front. A 0-d tensor takes 0 and -1, as in PyTorch."""
     if isinstance(dim, bool) or not isinstance(dim, int | np.integer):
-        raise TypeError(f"a dimension is an integer, not {type(dim).__name__}")
+        raise TypeError(f"a dimension is an integer, or one of the tensor's names, not {dim!r}")
     count = max(ndim, 1)
     if not -count <= dim < count:
         raise IndexError(f"dimension {dim} is out of range for a tensor with {ndim} dimensions")

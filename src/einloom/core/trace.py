@@ -12,14 +12,14 @@ from typing import Any
 
 from einloom.core.layout import Layout, address_of, make_layout
 from einloom.core.script import Number, Script
-from einloom.core.tensor import Tensor, TraceError, active, concrete, make
+from einloom.core.tensor import Tensor, TraceError, Weight, active, concrete, make
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import DType, float64, int64, uint64
 from einloom.ir.expr import Expr
 from einloom.ir.graph import Input, Node, Variable
 from einloom.ir.index import ZERO, Index, indices, make_axes, unravel, weighted
-from einloom.runtime.buffers import Array
+from einloom.runtime.buffers import Array, Block
 
 Complaint = Callable[[int], Exception]
 
@@ -37,6 +37,12 @@ class Region:
     def __post_init__(self) -> None:
         self.start = address_of(self.owner._array) + self.shift
         self.end = self.start + self.input.size * self.input.dtype.itemsize
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether packed copies of it are likely to last from one call to the next."""
+        block = self.owner._array.base
+        return type(block) is Block and not block.is_shared and (isinstance(self.owner, Weight) or not self.is_argument)
 
 
 @dataclass(eq=False)

@@ -12,6 +12,7 @@ from einloom.compiler.plan import Plan
 from einloom.compiler.target import Target
 from einloom.core import tree
 from einloom.core.layout import Layout, span_of
+from einloom.core.packed import packed
 from einloom.core.script import MISS, Number
 from einloom.core.tensor import Tensor, concrete, make
 from einloom.core.trace import Cell, Trace
@@ -20,7 +21,7 @@ from einloom.ir import graph
 from einloom.ir.graph import Node
 from einloom.ir.index import Index
 from einloom.runtime import runner
-from einloom.runtime.buffers import Array, allocator
+from einloom.runtime.buffers import Array, allocator, before_write
 from einloom.runtime.executable import Argument, load
 
 
@@ -111,12 +112,21 @@ class Recording:
         nodes = trace.resolved([*self.results.values(), *updates.values(), *trace.checks])
         new_values, checks = nodes[count : count + len(updates)], nodes[count + len(updates) :]
         inputs = [node for node, _, _ in self.inputs()]
-        return make_plan(target, inputs, nodes[:count], dict(zip(updates, new_values)), checks)
+        regions = [cell.region for cell in trace.regions if cell.region and not cell.written]
+        steady = {region.input for region in regions if region.is_steady}
+        return make_plan(target, inputs, nodes[:count], dict(zip(updates, new_values)), checks, steady)
 
     def compile(self, guards: list[str]) -> Callable[..., Any]:
         """A function of the call's leaves. It returns MISS, having done nothing, if this version does not apply."""
         script, inputs, complaints = self.trace.script, self.inputs(), list(self.trace.checks.values())
-        run = load(self.plan(host_target()), [argument for _, argument, _ in inputs])
+        plan, name = self.plan(host_target()), script.constant
+        for number, packing in plan.packed:
+            _, argument, source = inputs[number]
+            inputs.append((packing, Argument(), f"{name(packed)}({source}, {name(packing)}, {argument.shift})"))
+        run = load(plan, [argument for _, argument, _ in inputs])
+        for cell in self.trace.regions:
+            if cell.written and (region := cell.region) and (region.is_argument or region.is_steady):
+                script.lines.append(f"{name(before_write)}({region.source}._array)")
 
         def failed(status: Any, *leaves: Any) -> Any:
             if isinstance(status, tuple):

@@ -106,6 +106,23 @@ class Var:
         builder.effect("set", (self.cell, builder.value(value, self.dtype).spread(self.lanes)))
 
 
+class Cells:
+    """An array in memory that changes. Integers are read as int64."""
+
+    def __init__(self, pointer: Value, dtype: DType = int64) -> None:
+        self.pointer, self.dtype, self.builder = pointer, dtype, pointer.builder
+
+    def at(self, place: Value | int) -> Value:
+        return self.pointer.offset(place, self.dtype)
+
+    def __getitem__(self, place: Value | int) -> Value:
+        value = self.builder.load(self.at(place), self.dtype, changing=True)
+        return value if self.dtype.is_floating_point else value.cast(int64)
+
+    def __setitem__(self, place: Value | int, value: Value | int) -> None:
+        self.builder.store(self.at(place), self.builder.value(value).cast(self.dtype))
+
+
 @dataclass(eq=False)
 class Loop:
     """Runs `body` with `counter` from `start` by `step` while it is below `stop`; `end` is where it stopped."""

@@ -9,13 +9,13 @@ from typing import Any, Self
 from einloom.core import opened, tree
 from einloom.core.convert import operand
 from einloom.core.state import Parameterised
-from einloom.core.tensor import Tensor, become
+from einloom.core.tensor import Tensor, Weight, become
 from einloom.ir.graph import Shape
 from einloom.ops.create import asarray
 from einloom.ops.random import rand
 
 
-class Parameter(Tensor):
+class Parameter(Weight):
     """A tensor that is trained when it is an attribute of a module. It shares the memory of `data`."""
 
     __slots__ = ()

@@ -14,8 +14,9 @@ from einloom.core.convert import copied, from_data, from_dlpack, is_array, opera
 from einloom.core.formula import define, element, is_number, joined, node, result_type, wrap
 from einloom.core.jit import eager_operator, operator, pointwise_operator
 from einloom.core.layout import MemoryFormat
+from einloom.core.names import takes_names
 from einloom.core.script import Number
-from einloom.core.tensor import Tensor, active
+from einloom.core.tensor import Tensor, active, peek
 from einloom.core.trace import current
 from einloom.ir import expr as ex
 from einloom.ir import graph
@@ -97,6 +98,7 @@ def to(
     return in_format(lambda ordered: converted(ordered, dtype), input, memory_format)
 
 
+@takes_names
 def tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     """A copy of an array, a tensor, or nested lists of numbers. Python floats become float32.
 
@@ -110,7 +112,7 @@ def tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
         if not is_array(data):
             return from_data(data, dtype)
         source = operand(data)
-        return copied(source.numpy(), dtype or source.dtype)
+        return copied(peek(source), dtype or source.dtype)
     if is_number(data):
         return full((), data, dtype=dtype)
     if isinstance(data, list | tuple) and any(isinstance(x, Tensor) or type(x) is Number for x in tree.leaves(data)):
@@ -134,6 +136,7 @@ def from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
     return from_dlpack(array)
 
 
+@takes_names
 @operator
 def full(size: Sequence[int], fill_value: Any, *, dtype: Any = None, device: Any = None) -> Tensor:
     """A tensor with one value throughout."""
@@ -145,16 +148,19 @@ def full(size: Sequence[int], fill_value: Any, *, dtype: Any = None, device: Any
     return define(as_shape([size]), lambda *index: element(fill_value, (), dtype), dtype)
 
 
+@takes_names
 def zeros(*size: Any, dtype: Any = None, device: Any = None, out: Tensor | None = None) -> Tensor:
     """A tensor of zeros, float32 by default."""
     return full(as_shape(size), 0, dtype=chosen_dtype(dtype, device, out), out=out)
 
 
+@takes_names
 def ones(*size: Any, dtype: Any = None, device: Any = None, out: Tensor | None = None) -> Tensor:
     """A tensor of ones, float32 by default."""
     return full(as_shape(size), 1, dtype=chosen_dtype(dtype, device, out), out=out)
 
 
+@takes_names
 def empty(*size: Any, dtype: Any = None, device: Any = None) -> Tensor:
     """A tensor to be overwritten. It holds zeros, so that no earlier data can leak through it."""
     return zeros(*size, dtype=dtype, device=device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -40,6 +41,7 @@ def _in_place(function: Method, compiled: Callable[[Method], Method] = pointwise
     def write(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return store_result(input, function(input, *args, **kwargs))
 
+    functools.update_wrapper(write, function, updated=())
     write.__name__, write.__doc__ = f"{function.__name__}_", f"`{function.__name__}`, in place."
     return compiled(write)
 
@@ -57,7 +59,7 @@ def _as(dtype: dtypes.DType) -> Method:
 
 
 class Methods:
-    """Type checkers see this as the base of `Tensor`; at run time its entries are copied there."""
+    """Type checkers see this as a base of `Tensor`; at run time its entries are copied there."""
 
     __getitem__: ClassVar[Callable[[Any, Any], Tensor]] = index.getitem
     __setitem__: ClassVar[Callable[[Any, Any, Any], None]] = index.setitem
@@ -101,6 +103,7 @@ class Methods:
     expand = views.expand
     contiguous = views.contiguous
     flip = join.flip
+    rename, refine_names, align_to = views.rename, views.refine_names, views.align_to
     cummax, cummin, cumprod, cumsum = cumulative.cummax, cumulative.cummin, cumulative.cumprod, cumulative.cumsum
     logcumsumexp = cumulative.logcumsumexp
     gather, index_select, topk = gathers.gather, gathers.index_select, gathers.topk
@@ -274,6 +277,10 @@ class Methods:
     float, int, bool = _as(dtypes.float32), _as(dtypes.int32), _as(dtypes.bool_)
 
 
-for _name, _member in vars(Methods).items():
-    if _name not in ("__module__", "__doc__", "__dict__", "__weakref__", "__hash__", "__annotations__"):
-        setattr(Tensor, _name, _member)
+def install(methods: type) -> None:
+    for name, member in vars(methods).items():
+        if name not in ("__module__", "__doc__", "__dict__", "__weakref__", "__hash__", "__annotations__"):
+            setattr(Tensor, name, member)
+
+
+install(Methods)

@@ -19,6 +19,7 @@ from einloom.core.convert import from_data, operand
 from einloom.core.formula import broadcast_shapes, define, element
 from einloom.core.jit import eager_operator, operator
 from einloom.core.layout import MemoryFormat
+from einloom.core.names import takes_names
 from einloom.core.state import Stateful
 from einloom.core.tensor import Tensor, active
 from einloom.core.trace import current
@@ -144,6 +145,7 @@ def _uniform(shape: Shape, dtype: DType, generator: Generator | None, at: Any = 
     return _drawn(shape, dtype, parts, lambda block, part: draw.uniform(block, part, dtype))
 
 
+@takes_names
 def rand(
     *size: Any, generator: Generator | None = None, dtype: Any = None, device: Any = None, out: Tensor | None = None
 ) -> Tensor:
@@ -163,6 +165,7 @@ def _normal(shape: Shape, dtype: DType, generator: Generator | None) -> Tensor:
     return _drawn(shape, dtype, 16 // wide.itemsize, box_muller)
 
 
+@takes_names
 def randn(
     *size: Any, generator: Generator | None = None, dtype: Any = None, device: Any = None, out: Tensor | None = None
 ) -> Tensor:
@@ -198,6 +201,7 @@ def randint_like(input: Tensor, low: Any = None, high: Any = None, **options: An
     return _like(partial(randint, int(low), int(high)), input, **options)
 
 
+@takes_names
 @operator
 def randint(
     low: int,

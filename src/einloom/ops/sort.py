@@ -118,12 +118,12 @@ def _sort(values: Array, out: Array) -> None:
 
 
 @operator
-def _sorted_integers(input: Tensor) -> Tensor:
+def sorted_integers(input: Tensor) -> Tensor:
     """With no gradient to pass, no positions are needed."""
     return wrap(Host(_sort, node(input), (), input.shape, input.dtype))
 
 
-def _lexical_order(rows: Tensor) -> Tensor:
+def lexical_order(rows: Tensor) -> Tensor:
     order = arange(len(rows))
     for column in reversed(range(rows.shape[1])):
         order = order[argsort(rows[:, column][order])]
@@ -138,11 +138,11 @@ def distinct(input: Tensor, dim: int | None, consecutive: bool, inverse: bool, c
         raise ValueError(f"the slices of shape {input.shape} along dimension {dim} are empty, so cannot be compared")
     order = None
     if not consecutive and items.ndim == 1 and not inverse and items.dtype.category < 2:
-        items = _sorted_integers(items)
+        items = sorted_integers(items)
     elif not consecutive and items.ndim == 1:
         items, order = sort(items)
     elif not consecutive:
-        order = _lexical_order(items.flatten(1))
+        order = lexical_order(items.flatten(1))
         items = items[order]
     differs = items[1:] != items[:-1]
     first = cat([ones(min(len(items), 1), dtype=bool_), differs if differs.ndim == 1 else differs.flatten(1).any(1)])

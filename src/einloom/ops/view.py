@@ -7,11 +7,13 @@ import math
 import operator as builtin
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 from einloom.core.convert import operand
 from einloom.core.formula import broadcast_shapes, element, require
+from einloom.core.jit import eager_operator
 from einloom.core.layout import Layout, MemoryFormat
+from einloom.core.names import renamed
 from einloom.core.tensor import Tensor, active, axis_number, make, view
 from einloom.ir import expr as ex
 from einloom.ir.dtype import int64
@@ -26,7 +28,8 @@ __all__ = [
 ]  # fmt: skip
 
 
-_INTEGERS = frozenset([int])
+F = TypeVar("F", bound=Callable[..., Any])
+_PLAIN = frozenset([int, str])
 
 
 def axis_numbers(dims: int | Sequence[int], ndim: int) -> list[int]:
@@ -36,27 +39,24 @@ def axis_numbers(dims: int | Sequence[int], ndim: int) -> list[int]:
     return found
 
 
-def _remembered(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Keeps the layout that a view of integer arguments has, so that a warm call only makes the array."""
-    layouts: dict[Any, Layout] = {}
+def _view(function: F) -> F:
+    """An operator that gives a view. For plain arguments it keeps the layout, so a warm call only makes the array."""
+    layouts: dict[Any, tuple[Layout, int]] = {}
+    general = eager_operator(function)
 
     @functools.wraps(function)
-    def call(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if (
-            kwargs
-            or active.get()
-            or getattr(input, "_array", None) is None
-            or not _INTEGERS.issuperset(map(type, args))
-        ):
-            return function(input, *args, **kwargs)
-        if layout := layouts.get((input._layout, args)):
-            return make(layout, layout.array(input._storage, input._offset), input._storage, input._offset)
-        result = function(input, *args)
-        if result._storage is input._storage and len(layouts) < 4096:
-            layouts[input._layout, args] = result._layout
+    def call(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or active.get() or getattr(input, "_array", None) is None or not _PLAIN.issuperset(map(type, args)):
+            return general(input, *args, **kwargs)
+        if found := layouts.get((input._layout, args)):
+            layout, offset = found[0], input._offset + found[1]
+            return make(layout, layout.array(input._storage, offset), input._storage, offset)
+        result = general(input, *args)
+        if getattr(result, "_storage", None) is input._storage and len(layouts) < 4096:
+            layouts[input._layout, args] = result._layout, result._offset - input._offset
         return result
 
-    return call
+    return call  # type: ignore[return-value]
 
 
 def _resolved(sizes: Sequence[Any], total: int, what: object) -> Shape:
@@ -68,7 +68,7 @@ def _resolved(sizes: Sequence[Any], total: int, what: object) -> Shape:
     return full
 
 
-@_remembered
+@_view
 def strict_view(input: Tensor, *shape: Any) -> Tensor:
     """The same memory in another shape. It is an error if the strides do not allow that."""
     full = _resolved(shape, input.numel(), f"shape {input.shape}")
@@ -78,7 +78,7 @@ def strict_view(input: Tensor, *shape: Any) -> Tensor:
     return view(input, full, strides)
 
 
-@_remembered
+@_view
 def reshape(input: Tensor, *shape: Any) -> Tensor:
     """The elements in another shape, where one size may be -1. It is a view where strides allow, or else a copy."""
     input = operand(input)
@@ -91,7 +91,7 @@ def contiguous(input: Tensor, memory_format: MemoryFormat = MemoryFormat.contigu
     return to(input, memory_format=memory_format)
 
 
-@_remembered
+@_view
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     """Merges the dimensions from `start_dim` to `end_dim`."""
     input = operand(input)
@@ -101,6 +101,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     return reshape(input, (*input.shape[:start], math.prod(input.shape[start:end]), *input.shape[end:]))
 
 
+@_view
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     """Splits one dimension into several."""
     input = operand(input)
@@ -113,7 +114,7 @@ def _picked(input: Tensor, dims: Sequence[int], shift: Index | int = 0) -> Tenso
     return view(input, [input.shape[dim] for dim in dims], [input._layout.strides[dim] for dim in dims], shift)
 
 
-@_remembered
+@_view
 def permute(input: Tensor, *dims: Any) -> Tensor:
     """The dimensions in another order."""
     input = operand(input)
@@ -123,7 +124,7 @@ def permute(input: Tensor, *dims: Any) -> Tensor:
     return _picked(input, order)
 
 
-@_remembered
+@_view
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     """Swaps two dimensions."""
     input = operand(input)
@@ -131,6 +132,7 @@ def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     return _picked(input, [{first: second, second: first}.get(dim, dim) for dim in range(input.ndim)])
 
 
+@_view
 def t(input: Tensor) -> Tensor:
     """The transpose of a matrix."""
     if operand(input).ndim > 2:
@@ -138,6 +140,7 @@ def t(input: Tensor) -> Tensor:
     return transpose(input, 0, -1)
 
 
+@_view
 def movedim(input: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
     """Moves dimensions to new places, and keeps the others in order."""
     input = operand(input)
@@ -148,7 +151,7 @@ def movedim(input: Tensor, source: int | Sequence[int], destination: int | Seque
     return _picked(input, [moved[place] if place in moved else next(rest) for place in range(input.ndim)])
 
 
-@_remembered
+@_view
 def squeeze(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
     """Drops the dimensions of size 1, or only those among `dim`."""
     input = operand(input)
@@ -156,7 +159,7 @@ def squeeze(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
     return _picked(input, [each for each, size in enumerate(input.shape) if size != 1 or each not in dims])
 
 
-@_remembered
+@_view
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     """Inserts a dimension of size 1."""
     input = operand(input)
@@ -164,7 +167,7 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
     return view(input, (*input.shape[:dim], 1, *input.shape[dim:]), (*strides[:dim], 0, *strides[dim:]))
 
 
-@_remembered
+@_view
 def expand(input: Tensor, *sizes: Any) -> Tensor:
     """Repeats dimensions of size 1, and adds leading ones, without a copy. -1 keeps a size."""
     wanted = as_shape(sizes, least=-1)
@@ -214,6 +217,7 @@ def _along(input: Tensor, dim: int) -> tuple[Tensor, int]:
     return input, axis_number(dim, input.ndim)
 
 
+@_view
 def narrow(input: Tensor, dim: int, start: int | Tensor, length: int) -> Tensor:
     """`length` positions of a dimension, from `start`, which may be a 0-d tensor."""
     input, dim = _along(input, dim)
@@ -221,6 +225,7 @@ def narrow(input: Tensor, dim: int, start: int | Tensor, length: int) -> Tensor:
     return view(input, shape, input.stride(), position_in(start, dim, input.shape[dim], length) * input.stride(dim))
 
 
+@_view
 def select(input: Tensor, dim: int, index: int | Tensor) -> Tensor:
     """One position of a dimension, which is dropped."""
     input, dim = _along(input, dim)
@@ -228,12 +233,14 @@ def select(input: Tensor, dim: int, index: int | Tensor) -> Tensor:
     return _picked(input, [each for each in range(input.ndim) if each != dim], shift)
 
 
+@_view
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     """Every position of a dimension."""
     input, dim = _along(input, dim)
     return tuple(select(input, dim, place) for place in range(input.shape[dim]))
 
 
+@_view
 def split(input: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     """Cuts a dimension into parts of one size, of which the last may be shorter, or of the sizes listed."""
     input, dim = _along(input, dim)
@@ -245,6 +252,7 @@ def split(input: Tensor, split_size_or_sections: int | Sequence[int], dim: int =
     return tuple(narrow(input, dim, end - length, length) for end, length in zip(accumulate(sizes), sizes))
 
 
+@_view
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """Cuts a dimension into at most `chunks` parts."""
     input, dim = _along(input, dim)
@@ -253,6 +261,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     return split(input, -(-input.shape[dim] // chunks) or [0] * chunks, dim)
 
 
+@_view
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     """A diagonal of two dimensions, as a last dimension in their place."""
     input = operand(input)
@@ -264,12 +273,14 @@ def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Te
     return view(input, shape, [*(strides[dim] for dim in kept), strides[rows] + strides[columns]], shift * bool(length))
 
 
+@_view
 def detach(input: Tensor) -> Tensor:
     """A view through which no gradient flows."""
     input = operand(input)
     return trace.detach(input) if (trace := active.get()) else view(input, input.shape, input.stride())
 
 
+@_view
 def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     """The windows of a dimension, as a new last one."""
     input, dim = _along(input, dimension)
@@ -278,6 +289,32 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     shape, strides = list(input.shape), list(input.stride())
     shape[dim], strides[dim] = (shape[dim] - size) // step + 1, strides[dim] * step
     return view(input, [*shape, size], [*strides, input.stride(dim)])
+
+
+def rename(input: Tensor, *names: str | None, **changes: str | None) -> Tensor:
+    """A view with all of its names replaced, or with `old="new"` some of them. `rename(None)` drops them."""
+    for old in changes:
+        input.position(old)
+    if changes and names:
+        raise ValueError("give rename either all of the names or some changes, not both")
+    if changes:
+        return renamed(input, [name and changes.get(name, name) for name in input.names])
+    return renamed(input, None if names == (None,) else names)
+
+
+def refine_names(input: Tensor, *names: str | None) -> Tensor:
+    """A view in which unnamed dimensions have taken names. A name that is there already must stay."""
+    if any(old not in (None, new) for old, new in zip(input.names, names)):
+        raise ValueError(f"cannot refine the names {input.names} to {names}; use rename")
+    return renamed(input, names)
+
+
+def align_to(input: Tensor, *names: str) -> Tensor:
+    """A view with the dimensions in the order of `names`, and one of size 1 for each name that it lacks."""
+    if not set(input.names) <= set(names):
+        raise ValueError(f"cannot align the names {input.names} to {names}: every dimension must be listed")
+    found = [(input.size(name), input.stride(name)) if name in input.names else (1, 0) for name in names]
+    return renamed(view(input, [size for size, _ in found], [stride for _, stride in found]), names)
 
 
 stop_gradient = detach

@@ -17,15 +17,37 @@ POOLED_BYTES = 16 << 10  # smaller blocks come from NumPy, which is quicker
 MAX_BYTES = 1 << 30  # the pool forgets its oldest blocks past this total, or past this many of one size
 MAX_BLOCKS = 32
 
+
+class Block(np.ndarray[Any, Any]):
+    """Pooled memory. `copies` are packed copies of it, which are right only while einloom sees every write."""
+
+    is_shared: bool
+    copies: dict[Any, Array]
+
+
+def before_write(array: Array) -> None:
+    if type(block := array.base) is Block:
+        block.copies.clear()
+
+
+def shared(array: Array) -> Array:
+    """Notes that other code may write an array from now on."""
+    if type(block := array.base) is Block:
+        block.is_shared = True
+        block.copies.clear()
+    return array
+
+
 # By size, oldest first: blocks with the offset that aligns them. Every array over a block refers to it, so its
 # reference count tells whether it is free. A thread that is looking at one holds a reference too, so none needs a lock.
-_pool: dict[int, list[tuple[Array, int]]] = {}
+_pool: dict[int, list[tuple[Block, int]]] = {}
 _FREE = max(getrefcount(block) for block, _ in [(np.empty(0), 0)])  # the count that `_pooled` sees for a free block
 
 
 def _pooled(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
     for block, start in _pool.get(size, ()):
         if getrefcount(block) == _FREE:
+            block.is_shared, block.copies = False, {}
             return np.ndarray(shape, dtype, block, start)
     peers = _pool.pop(size, [])[1 - MAX_BLOCKS :]
     room = MAX_BYTES - size
@@ -35,7 +57,8 @@ def _pooled(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
         room -= other * len(blocks)
         if room < 0:
             _pool.pop(other, None)
-    block = np.empty(size + 64, np.uint8)
+    block = Block(size + 64, np.uint8)
+    block.is_shared, block.copies = False, {}
     start = -block.ctypes.data % 64
     _pool[size] = [*peers, (block, start)] * (size <= MAX_BYTES)
     return np.ndarray(shape, dtype, block, start)

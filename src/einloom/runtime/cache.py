@@ -16,7 +16,7 @@ import platformdirs
 
 from einloom.codegen.machine import host_target, llvm, object_code
 from einloom.codegen.printer import print_module
-from einloom.compiler.kernel import Kernel
+from einloom.compiler.kernel import Kernel, Routine
 from einloom.compiler.lower.nest import lower
 from einloom.ir.loops import Builder
 
@@ -109,6 +109,8 @@ def link(key: str, build: Callable[[], Sequence[Builder]], symbols: Sequence[str
 def kernel_address(kernel: Kernel) -> int:
     with compiling:
         if kernel not in _addresses:
-            (_addresses[kernel],), loaded = link(kernel.serialised(), lambda: [lower(kernel)], ["kernel"])
+            # A routine is written outside the compiler, so only its code tells whether it has changed.
+            key = print_module([lower(kernel)], kernel.target) if isinstance(kernel, Routine) else kernel.serialised()
+            (_addresses[kernel],), loaded = link(key, lambda: [lower(kernel)], ["kernel"])
             _counts["loaded" if loaded else "compiled"] += 1
         return _addresses[kernel]

@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from einloom.ir.dtype import DType, bool_, int32, int64, uint8
-from einloom.ir.loops import POINTER, Builder, Value
+from einloom.ir.loops import POINTER, Builder, Cells, Value
 
 MAX_THREADS = 256
 SPINS = 1 << 15  # about a millisecond
@@ -28,20 +28,8 @@ IDLE, POSTED, RUNNING, PARKED = range(4)
 THREAD_STATE, UNPOLLED, INTERRUPTED, CALL_WORDS = range(4)
 
 
-class Words:
-    """An array of 64-bit words in memory that changes."""
-
-    def __init__(self, pointer: Value) -> None:
-        self.pointer, self.builder = pointer, pointer.builder
-
-    def at(self, place: Value | int) -> Value:
-        return self.pointer.offset(place, int64)
-
-    def __getitem__(self, place: Value | int) -> Value:
-        return self.builder.load(self.at(place), int64, changing=True)
-
-    def __setitem__(self, place: Value | int, value: Value | int) -> None:
-        self.builder.store(self.at(place), self.builder.value(value).cast(int64))
+class Words(Cells):
+    """An array of 64-bit words that threads share."""
 
     def address(self, place: Value | int) -> Value:
         return self[place].cast(POINTER)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from einloom.compiler.kernel import Kernel, Level, Nest, Span
+from einloom.compiler.kernel import Kernel, Level, Nest, Param, Pointer, Routine, Span
 from einloom.compiler.lower.halves import convert
 from einloom.compiler.lower.point import Frame, Point
 from einloom.compiler.lower.reduce import Reducer, bounds, tail_mask
@@ -12,7 +12,7 @@ from einloom.compiler.lower.select import Selector
 from einloom.ir import expr as ex
 from einloom.ir.expr import Load, Reduce
 from einloom.ir.index import Axis, Index
-from einloom.ir.loops import Builder, Value
+from einloom.ir.loops import Builder, Cells, Value
 from einloom.ir.reduction import SELECTIONS
 
 
@@ -182,6 +182,9 @@ def lower(kernel: Kernel) -> Builder:
     """The function `kernel(bases, arguments, scratch, task, previous task on this thread or -1)`."""
     frame = Frame(kernel)
     builder, point, task = frame.builder, Point(frame, {}), frame.task
+    if isinstance(kernel, Routine):
+        arrays = [Cells(frame.pointer(Pointer(n, dtype, False)), dtype) for n, dtype in enumerate(kernel.dtypes)]
+        kernel.write(frame, *arrays, *(frame.param(Param(n)) for n in range(kernel.numbers)))
     for span in reversed(kernel.spans):
         number = task
         if span is not kernel.spans[0]:

@@ -102,7 +102,8 @@ class Point:
             case Div() | Mod() if self.vector is not None and self.in_panel(atom):
                 base, offset = self.at[self.vector]
                 panel = floor_divide(base, self.panel)
-                return (panel, 0) if isinstance(atom, Div) else (base - panel * self.panel, offset)
+                whole, rest = divmod(offset, self.panel)
+                return (panel, whole) if isinstance(atom, Div) else (base - panel * self.panel, rest)
             case Div() | Mod():
                 inner = self.index(atom.inner)
                 quotient = floor_divide(inner, atom.divisor)

@@ -1,0 +1,173 @@
+"""Operators on nested tensors. Most run on the joined values as they are; none does any work for padding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from einloom.core.convert import is_array, operand
+from einloom.core.formula import floating, reduction_dtype, table
+from einloom.core.jit import operator
+from einloom.core.tensor import Tensor, axis_number
+from einloom.nested.tensor import Lengths, Nested, segments
+from einloom.ops import gather, linalg, normalise, random, view
+from einloom.ops import softmax as dense
+from einloom.ops.create import full_like, to
+from einloom.ops.join import cat
+from einloom.ops.segments import rows_at
+
+
+@operator
+def _for_each_row(members: Tensor, lengths: Lengths) -> Tensor:
+    return rows_at(members, segments(lengths).ids)
+
+
+def _values(like: Nested, value: Any) -> Any:
+    """An operand of a pointwise operation, in a form that broadcasts against the values of `like`."""
+    if isinstance(value, Nested):
+        if (value.lengths, value.ragged, value.ndim) != (like.lengths, like.ragged, like.ndim):
+            raise ValueError(f"nested tensors of lengths {like.lengths[:8]} and {value.lengths[:8]} do not match")
+        return value.data
+    if not is_array(value) or (value := operand(value)).ndim < like.ndim - like.ragged:
+        return value
+    if value.ndim > like.ndim or value.shape[like.ragged - like.ndim] != 1:
+        raise ValueError(f"shape {value.shape} does not broadcast against the nested shape {like.shape}")
+    if value.ndim < like.ndim or len(value) == 1:
+        return value[0] if value.ndim == like.ndim else value
+    if len(value) != len(like):
+        raise ValueError(f"shape {value.shape} does not broadcast against the nested shape {like.shape}")
+    return _for_each_row(value.select(like.ragged, 0), like.lengths).movedim(0, like.ragged - 1)
+
+
+def _pointwise(like: Nested, function: Callable[..., Any], pointwise: bool, /, *args: Any, **kwargs: Any) -> Nested:
+    if not pointwise:
+        raise like.refusal(f"`{function.__name__}`")
+    options = {name: _values(like, value) for name, value in kwargs.items()}
+    return like.holding(function(*(_values(like, each) for each in args), **options))
+
+
+Nested.fallback = _pointwise  # type: ignore[method-assign, assignment]
+
+
+def _on_rows(
+    function: Callable[..., Tensor], trailing: Callable[..., int], input: Nested, *args: Any, **kwargs: Any
+) -> Nested:
+    """An operator that works on the last dimensions alone; `trailing` gives their number from its arguments."""
+    if not isinstance(input, Nested) or input.ragged >= input.ndim - trailing(*args, **kwargs):
+        raise ValueError(f"`{function.__name__}` cannot work along a ragged dimension")
+    return input.holding(function(input.data, *args, **kwargs))
+
+
+def _normalised_dims(normalized_shape: Any, *args: Any, **kwargs: Any) -> int:
+    return len(normalized_shape) if isinstance(normalized_shape, tuple | list) else 1
+
+
+def _matrix(other: Any) -> int:
+    if isinstance(other, Nested) or other.ndim > 2:
+        raise TypeError("a nested tensor can be multiplied by one dense matrix; for attention, see its own operator")
+    return 1
+
+
+_trailing: Any
+for _function, _trailing in (
+    (linalg.linear, lambda *args, **kwargs: 1),
+    (linalg.matmul, _matrix),
+    (normalise.layer_norm, _normalised_dims),
+    (normalise.rms_norm, _normalised_dims),
+    *((each, lambda *args, **kwargs: 0) for each in (random.dropout, gather.embedding, full_like)),
+):
+    Nested.rules[_function.__name__] = partial(_on_rows, _function, _trailing)
+
+
+def _inner(input: Nested, dim: int, may_be_ragged: bool = False) -> int:
+    """A dimension of a nested tensor, as one of its values."""
+    dim = axis_number(dim, input.ndim)
+    if dim == 0 or (dim == input.ragged and not may_be_ragged):
+        raise ValueError(f"this operation cannot work along dimension {dim} of the nested shape {input.shape}")
+    return dim - 1
+
+
+@Nested.rule()
+def transpose(input: Nested, dim0: int, dim1: int) -> Nested:
+    first, second = _inner(input, dim0, True), _inner(input, dim1, True)
+    ragged = {first: second, second: first}.get(input.ragged - 1, input.ragged - 1) + 1
+    return Nested(input.data.transpose(first, second), input.lengths, ragged)
+
+
+@Nested.rule()
+def unflatten(input: Nested, dim: int, sizes: Any) -> Nested:
+    dim = _inner(input, dim)
+    return Nested(
+        input.data.unflatten(dim, sizes), input.lengths, input.ragged + (len(sizes) - 1) * (dim < input.ragged)
+    )
+
+
+@Nested.rule()
+def flatten(input: Nested, start_dim: int = 0, end_dim: int = -1) -> Nested:
+    start, end = _inner(input, start_dim), _inner(input, end_dim)
+    if start < input.ragged:
+        raise ValueError(f"only the dimensions after the ragged one of {input.shape} can be flattened")
+    return input.holding(input.data.flatten(start, end))
+
+
+def _parts(function: Callable[..., Any], input: Nested, count: Any, dim: int = 0) -> tuple[Nested, ...]:
+    return tuple(map(input.holding, function(input.data, count, _inner(input, dim))))
+
+
+Nested.rules.update(chunk=partial(_parts, view.chunk), split=partial(_parts, view.split))
+
+
+@Nested.rule()
+def contiguous(input: Nested) -> Nested:
+    return input.holding(input.data.contiguous())
+
+
+@operator
+def _ragged_softmax(values: Tensor, lengths: Lengths, dim: int, log: bool) -> Tensor:
+    return segments(lengths).softmax(values.movedim(dim, 0), log).movedim(0, dim)
+
+
+def _softmax(log: bool, input: Nested, dim: int, dtype: Any = None) -> Nested:
+    values, dim = to(input.data, dtype or floating(input.dtype)), _inner(input, dim, True)
+    if dim == input.ragged - 1:
+        return input.holding(_ragged_softmax(values, input.lengths, dim, log))
+    return input.holding((dense.log_softmax if log else dense.softmax)(values, dim))
+
+
+@operator
+def _pooled(values: Tensor, lengths: Lengths, dim: int, name: str) -> Tensor:
+    dtype = reduction_dtype(name, values.dtype)
+    total = segments(lengths).over("sum", to(values.movedim(dim, 0), dtype.compute))
+    if name == "mean":
+        total = total / to(table(np.array(lengths)), total.dtype).reshape(-1, *[1] * (total.ndim - 1))
+    return to(total, dtype)
+
+
+def _reduced(name: str, input: Nested, dim: int | None = None, keepdim: bool = False) -> Any:
+    if dim is None:
+        return getattr(input.data, name)()
+    if (dim := _inner(input, dim, True)) == input.ragged - 1:
+        pooled = _pooled(input.data, input.lengths, dim, name)
+        return pooled.unsqueeze(dim + 1) if keepdim else pooled
+    ragged = input.ragged - (dim < input.ragged and not keepdim)
+    return Nested(getattr(input.data, name)(dim, keepdim), input.lengths, ragged)
+
+
+Nested.rules.update(softmax=partial(_softmax, False), log_softmax=partial(_softmax, True))
+Nested.rules.update(sum=partial(_reduced, "sum"), mean=partial(_reduced, "mean"))
+
+
+@Nested.rule()
+def scaled_dot_product_attention(
+    query: Nested, key: Nested, value: Nested, attn_mask: Any = None, *args: Any, **kwargs: Any
+) -> Nested:
+    operands = query, key, value
+    if not all(isinstance(each, Nested) and each.ragged == each.ndim - 2 for each in operands) or attn_mask is not None:
+        raise ValueError("nested attention takes three nested tensors that are ragged in dimension -2, and no mask")
+    if len(query) != len(key) or key.lengths != value.lengths:
+        raise ValueError("the queries, keys and values must be one batch, with a value for each key")
+    members = [dense.scaled_dot_product_attention(*each, None, *args, **kwargs) for each in zip(*operands)]
+    return query.holding(cat(members, -2))

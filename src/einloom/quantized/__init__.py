@@ -1,0 +1,1 @@
+"""Quantised tensors, and fake quantisation for training."""
