@@ -13,8 +13,9 @@ with (Path(__file__).parent / "operators.tsv").open() as _file:
 
 # For each entry, the ATen operators whose calls are replayed while PyTorch runs its samples.
 ATEN = defaultdict(set)
+KINDS = ("sparse", "quant", "nested", "layout")  # tests/test_aten_kinds.py runs these, and their OpInfo entries
 for _row in OPERATORS:
-    for _entry in set(_row["opinfo"].split(",")) - {"-"}:
+    for _entry in set(_row["opinfo"].split(",")) - {"-"} if _row["family"] not in KINDS else ():
         ATEN[_entry].add(_row["operator"])
 
 EVERYDAY = """

@@ -15,7 +15,7 @@ from einloom.core.tensor import Tensor
 from einloom.ops.activation import relu, sigmoid
 from einloom.ops.join import cat, stack
 from einloom.ops.linalg import linear
-from einloom.ops.pointwise import tanh, where
+from einloom.ops.pointwise import add, tanh, where
 from einloom.ops.random import Generator, dropout
 from einloom.runtime.buffers import Array
 
@@ -43,8 +43,8 @@ class Cell(NamedTuple):
 
 
 CELLS = {  # in the order of MIOpen's modes
-    "relu": Cell(1, 1, lambda given, recurrent, state: (relu(given + recurrent),)),
-    "tanh": Cell(1, 1, lambda given, recurrent, state: (tanh(given + recurrent),)),
+    "relu": Cell(1, 1, lambda given, recurrent, state: (relu(add(given, recurrent)),)),
+    "tanh": Cell(1, 1, lambda given, recurrent, state: (tanh(add(given, recurrent)),)),
     "lstm": Cell(4, 2, _lstm),
     "gru": Cell(3, 1, _gru),
 }
