@@ -9,7 +9,7 @@ from functools import lru_cache
 from einloom.codegen.machine import host_target
 from einloom.compiler.pipeline import make_plan
 from einloom.ir.graph import Node
-from einloom.runtime.buffers import Array, Block, allocator
+from einloom.runtime.buffers import Array, allocator, private_block
 from einloom.runtime.executable import Argument, load
 
 MAX_BYTES = 4  # the copies of a block may take this many times its size
@@ -31,8 +31,7 @@ def _packer(packing: Node, shift: int) -> Callable[[Array], Array]:
 
 def packed(array: Array, packing: Node, shift: int) -> Array:
     """What the formula `packing` gives for the memory that starts `shift` bytes from `array`."""
-    block = array.base
-    if type(block) is not Block or block.is_shared:
+    if (block := private_block(array)) is None:
         return _packer(packing, shift)(array)
     key = _word_at(id(array) + object.__basicsize__).value + shift, packing  # the first field is the data's address
     if (found := block.copies.get(key)) is None:

@@ -19,7 +19,7 @@ from einloom.ir.dtype import DType, float64, int64, uint64
 from einloom.ir.expr import Expr
 from einloom.ir.graph import Input, Node, Variable
 from einloom.ir.index import ZERO, Index, indices, make_axes, unravel, weighted
-from einloom.runtime.buffers import Array, Block
+from einloom.runtime.buffers import Array, private_block
 
 Complaint = Callable[[int], Exception]
 
@@ -41,8 +41,7 @@ class Region:
     @property
     def is_steady(self) -> bool:
         """Whether packed copies of it are likely to last from one call to the next."""
-        block = self.owner._array.base
-        return type(block) is Block and not block.is_shared and (isinstance(self.owner, Weight) or not self.is_argument)
+        return private_block(self.owner._array) is not None and (isinstance(self.owner, Weight) or not self.is_argument)
 
 
 @dataclass(eq=False)

@@ -25,14 +25,22 @@ class Block(np.ndarray[Any, Any]):
     copies: dict[Any, Array]
 
 
+def private_block(array: Array) -> Block | None:
+    """The block that an array lies in, if only einloom can write it."""
+    base = array.base
+    while type(base) is np.ndarray:
+        base = base.base
+    return base if type(base) is Block and not base.is_shared else None
+
+
 def before_write(array: Array) -> None:
-    if type(block := array.base) is Block:
+    if (block := private_block(array)) is not None:
         block.copies.clear()
 
 
 def shared(array: Array) -> Array:
     """Notes that other code may write an array from now on."""
-    if type(block := array.base) is Block:
+    if (block := private_block(array)) is not None:
         block.is_shared = True
         block.copies.clear()
     return array
