@@ -1,6 +1,8 @@
 """A seeded part of PyTorch's own samples. `make conformance` runs them all."""
 
 import random
+import re
+from pathlib import Path
 
 import pytest
 
@@ -25,3 +27,10 @@ def test_every_operator_is_there_under_both_names():
             for part in name.removeprefix("torch.").split("."):
                 found = getattr(found, part)
             assert callable(found)
+
+
+def test_every_operator_without_an_entry_is_named_by_a_test():
+    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
+    alone = [row["operator"] for row in OPERATORS if row["opinfo"] == "-"]
+    assert len(OPERATORS) == 285
+    assert not [name for name in alone if not re.search(rf'("|aten\.|el\.){name}_?\b', tests)]

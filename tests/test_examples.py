@@ -1,4 +1,5 @@
 import crf
+import gcn
 import kmeans
 import numpy as np
 from checks import assert_close, python
@@ -27,3 +28,8 @@ def test_kmeans_matches_scikit_learn(rng):
 def test_kmeans_on_a_million_points_needs_little_memory():
     points, centres = np.zeros((1_000_000, 64), np.float32), np.zeros((1000, 64), np.float32)
     assert el.explain(kmeans.iterate, points, centres).memory < 20e6
+
+
+def test_the_graph_network_finds_the_two_factions(capsys):
+    gcn.main()
+    assert float(capsys.readouterr().out.split()[-1]) >= 0.9

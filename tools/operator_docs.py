@@ -19,6 +19,7 @@ def page():
     families = defaultdict(lambda: defaultdict(list))
     modules = {"el": el, "F": el.nn.functional, "nn": el.nn, "el.optim": el.optim, "el.random": el.random}
     modules |= {"nn.utils.rnn": el.nn.utils.rnn, "nn.utils.parametrizations": el.nn.utils.parametrizations}
+    modules |= {"el.sparse": el.sparse, "el.nested": el.nested}
     for prefix, module in modules.items():
         for name, value in public(module).items():
             function = getattr(value, "func", value)

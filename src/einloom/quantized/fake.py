@@ -27,7 +27,8 @@ def with_mask(
     scale, zero_point = (grid.along(input, axis, each).detach() for each in (scale, zero_point))
     on = grid.along(input, None, enabled) != 0
     grid.check(where(on, scale, 1), where(on, zero_point, low), low, high)
-    steps = grid.steps(input, scale, zero_point, axis is not None and zero_point.is_floating_point())
+    fractional = axis is not None and zero_point.is_floating_point()
+    steps = grid.steps(input, scale, zero_point, "fused" if fractional else "after")
     mask = ((steps >= low) & (steps <= high)) | ~on
     rounded = (steps.clamp(low, high) - to(zero_point, steps.dtype)) * to(scale, float32)
     return with_derivative(where(on, to(rounded, input.dtype), input), where(mask, input, 0)), mask

@@ -3,14 +3,16 @@ the integers are too."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 from einloom.core.convert import operand
 from einloom.core.formula import element, is_number, refuse
 from einloom.core.tensor import Tensor, axis_number
 from einloom.ir.dtype import float32, float64
 from einloom.ops.create import full, to
-from einloom.ops.pointwise import maximum, where
+from einloom.ops.pointwise import fma, maximum, where
+
+Shift = Literal["after", "before", "fused"]
 
 _SMALLEST_SCALE = 6.1e-5  # its reciprocal fits in float16
 
@@ -32,11 +34,14 @@ def check(scale: Tensor, zero_point: Tensor, low: float, high: float) -> None:
     refuse(~element(inside, ()), ValueError(f"a zero point must lie between {low} and {high}"))
 
 
-def steps(input: Tensor, scale: Tensor, zero_point: Tensor, fractional: bool = False) -> Tensor:
-    """The nearest points of an unbounded grid. A `fractional` zero point is added before rounding."""
+def steps(input: Tensor, scale: Tensor, zero_point: Tensor, shift: Shift) -> Tensor:
+    """The nearest points of an unbounded grid. Where the zero point comes in decides the ties: `after` rounding to
+    an integer, `before` it, or `fused` with the product."""
     wide = input.dtype.compute
-    scaled, zero_point = to(input, wide) * to(scale, float32).reciprocal(), to(zero_point, wide)
-    return (scaled + zero_point).round() if fractional else scaled.round() + zero_point
+    input, density, zero_point = to(input, wide), to(to(scale, float32).reciprocal(), wide), to(zero_point, wide)
+    if shift == "after":
+        return (input * density).round() + zero_point
+    return (fma(input, density, zero_point) if shift == "fused" else input * density + zero_point).round()
 
 
 def fitted(least: Tensor, most: Tensor, low: int, high: int, symmetric: bool = False) -> tuple[Tensor, Tensor]:

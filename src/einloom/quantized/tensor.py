@@ -91,10 +91,8 @@ def _grid(like: Tensor, scale: Any, zero_point: Any, axis: int | None, dtype: Qu
 def _rounded(input: Tensor, scale: Tensor, zero_point: Tensor, axis: int | None, dtype: QuantizedType) -> Tensor:
     input, integers = real(input, "quantisation"), dtype.value
     scale, zero_point = (grid.along(input, axis, each) for each in (scale, zero_point))
-    if zero_point.is_floating_point():
-        steps = grid.steps(input, scale, zero_point, fractional=True)
-    else:  # float32 cannot hold every int32
-        steps = to(grid.steps(input, scale, zeros(())), float64 if integers is int32 else float32) + zero_point
+    steps = grid.steps(input, scale, zero_point, "fused" if axis is None else "before")
+    steps = to(steps, float64) if integers is int32 else steps  # float32 cannot hold the ends of int32
     return to(where(steps.isnan(), zero_point, steps).clamp(integers.lowest, integers.highest), integers)
 
 
