@@ -126,7 +126,7 @@ def _choose_stored(order: list[Node], pinned: set[Node]) -> set[Node]:
     return stored
 
 
-class _SafeLookups(Rewriter):
+class SafeLookups(Rewriter):
     """Clamps the loads inside lookups, so that a condition can be evaluated without the others' protection."""
 
     def atom(self, atom: Atom) -> Index:
@@ -171,7 +171,7 @@ def _finished(made: Stage) -> Stage:
     while not made.selects and (found := find_split(every_index())):
         made = made.rewritten(split(*found, next_id(made.axes + made.over)))
     if any(index.lookups for index in every_index()):
-        made = made.rewritten(_SafeLookups())
+        made = made.rewritten(SafeLookups())
     if made.reduction and made.selects:
         made = replace(made, ordered=tuple(made.reduction.term[1].axes))
     elif made.reduction and REDUCTIONS[made.reduction.op].is_open:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Hashable
 
 from einloom.compiler.flatten import Flat
+from einloom.compiler.inline import SafeLookups
 from einloom.compiler.kernel import Kernel, Level, Nest, Param, Pointer, Scaled, Span
 from einloom.compiler.localise import Cut, Local, Tiled
 from einloom.compiler.schedule import SHUFFLED_STRIDE, UNROLLED_TERMS
@@ -13,7 +14,9 @@ from einloom.compiler.stage import Store, nbytes
 from einloom.compiler.target import Target
 from einloom.ir.expr import Apply, Expr, Guard, Load, Position, Reduce, loads
 from einloom.ir.index import UNBOUNDED, Atom, Axis, Clamp, Div, Index, Lookup, Mod, fixed, volume
+from einloom.ir.rewrite import Rewriter
 
+AHEAD_BYTES = 4096
 SUM_BLOCK = 32  # float32 additions in a row, which keeps the rounding error of a long sum under 1e-6
 
 
@@ -92,11 +95,10 @@ class _Lifter:
         match expr:
             case Apply():
                 return Apply(expr.op, tuple(map(self.expr, expr.operands)), expr.dtype)
-            case Load(source=Flat() as memory):
-                pointer = Pointer(len(self.pointers), memory.dtype, memory in self.tiled.scratch)
-                return Load(
-                    self.pointers.setdefault(memory, pointer), (self.index(expr.index[0], 1 + pointer.in_scratch),)
-                )
+            case Load():
+                later = self.upcoming(expr)
+                here = self.place(expr)
+                return Apply("ahead", (here, self.place(later)), expr.dtype) if later else here
             case Position():
                 return Position(self.index(expr.index, strides=True), expr.dtype)
             case Guard():
@@ -106,9 +108,28 @@ class _Lifter:
                 return Reduce(expr.op, over, term, self.conditions(expr.conditions), expr.field)
         return expr
 
+    def place(self, load: Load) -> Load:
+        memory = load.source
+        assert isinstance(memory, Flat)
+        pointer = Pointer(len(self.pointers), memory.dtype, memory in self.tiled.scratch)
+        return Load(self.pointers.setdefault(memory, pointer), (self.index(load.index[0], 1 + pointer.in_scratch),))
+
+    def upcoming(self, load: Load) -> Load | None:
+        """For a row that is looked up in a large array, the one to prefetch: hardware cannot foresee it."""
+        assert self.local is not None
+        schedule, (address,) = self.local.schedule, load.index
+        chooses = frozenset().union(*(each.axes for each in address.lookups))
+        axis = next((axis for axis in reversed(schedule.loops + schedule.over) if axis in chooses), None)
+        if not (axis and schedule.vector and nbytes(load.source) > 4 * self.target.level2):
+            return None
+        row = schedule.vector.extent * load.source.dtype.itemsize
+        if address.stride(schedule.vector) != 1 or row > AHEAD_BYTES:
+            return None
+        later = Rewriter({axis: axis.index + min(AHEAD_BYTES // row, 16)}).index(address)
+        return Load(load.source, (SafeLookups().index(later),))
+
     def store(self, store: Store) -> Store:
-        place = self.expr(store.place)
-        assert isinstance(place, Load)
+        place = self.place(store.place)
         conditions = self.conditions(store.conditions)
         return Store(place.source, place.index, self.expr(store.value), conditions, store.accumulate)
 
@@ -186,7 +207,7 @@ class _Lifter:
             _in_order(local),
             local.panel,
             self.size(local.period) if local.period else None,
-            tuple(place for place in map(self.expr, self.streamed(local)) if isinstance(place, Load)),
+            tuple(map(self.place, self.streamed(local))),
         )
 
     def span(self, cut: Cut) -> Span:

@@ -219,8 +219,9 @@ def _linear(input: Tensor, integers: Tensor, scale: Tensor, zero_point: Tensor, 
     rows = to(input, wide) * to(scale, wide) if by_input else input
     *axes, inner = make_axes([*input.shape[:-1], *integers.shape])
     place = indices([axes[-1], inner])
-    weight = element(integers, place, wide) - element(to(zero_point, wide), [place[by_input]])
-    term = element(rows, indices([*axes[:-1], inner]), wide) * weight
+    exact = wide if zero_point.is_floating_point() or integers.dtype is int32 else int32
+    weight = element(integers, place, exact) - element(to(zero_point, exact), [place[by_input]])
+    term = element(rows, indices([*axes[:-1], inner]), wide) * weight.cast(wide)
     product = wrap(graph.formula(axes, ex.reduce("sum", [inner], [term])))
     product = product if by_input else product * to(scale, wide)
     return to(product if bias is None else product + bias, dtype)

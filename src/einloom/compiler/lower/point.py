@@ -194,6 +194,10 @@ class Point:
         match expr:
             case Apply(op="cast"):
                 return convert(self.value(expr.operands[0]), expr.dtype, target)
+            case Apply(op="ahead", operands=(here, Load() as later)):
+                if self.vector is None or self.at[self.vector][1] * later.source.dtype.itemsize % 64 == 0:
+                    builder.effect("prefetch", [self.address(later)])
+                return self.value(here)
             case Apply(op="bitcast"):
                 return self.value(expr.operands[0]).bitcast(expr.dtype)
             case Apply():
