@@ -226,7 +226,13 @@ def inline(outputs: Sequence[Node], checks: Sequence[Node], steady: Container[No
             axes = make_axes(node.shape)
             steps.append(stage(axes, store(before, indices(axes), expand(node.base[indices(axes)]))))
             index, conditions = expand.indices(node.index), expand.indices(node.conditions)
-            written = Store(buffers[node], index, expand(node.value), conditions, node.accumulate)
+            value, base = expand(node.value), buffers.get(node.base)
+            moves = any(load.source is base and load.index != index for load in ex.loads([value]))
+            if moves and 2 * volume(node.axes) <= node.size + 1:  # gathered first, the base can be updated in place
+                values = new_buffer([axis.extent for axis in node.axes], value.dtype)
+                steps.append(stage(node.axes, store(values, indices(node.axes), ex.guard(conditions, value))))
+                value = values[indices(node.axes)]
+            written = Store(buffers[node], index, value, conditions, node.accumulate)
             steps.append(Stage(node.axes, (written,), before))
         elif isinstance(node, Scan):
             used = [result for result in node.results if result in stored or result.place < node.carries]

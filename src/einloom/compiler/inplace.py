@@ -1,18 +1,20 @@
 """Lets a new value of an array take the memory of the old one, and puts the kernels in their final order.
 
 Guarantees that every reader of the old value runs first, and that each index check runs before every write to
-an input that the check does not depend on.
+an input that the check does not depend on. Writes to part of an input leave the rest of its memory untouched, since
+that may belong to another array or another thread.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from einloom.compiler.dag import Dag
 from einloom.compiler.group import Unit
 from einloom.compiler.schedule import choose_schedule
-from einloom.compiler.stage import Program, address, copy_stage
+from einloom.compiler.stage import Program, Stage, address, copy_stage, new_buffer, store
 from einloom.compiler.target import Target
 from einloom.compiler.tiling import Group, alone
 from einloom.ir.expr import Load
@@ -76,6 +78,24 @@ class _Memory:
             if load.source is old
         )
 
+    def write_back(self, new: Node, old: Node, replaced: set[Node]) -> list[Stage]:
+        """Copies into an input what scatters have changed in a copy of it, or else all of its new value."""
+        stages: list[Stage] = []
+        value: Node | None = new
+        present = self.latest.get(old, old)
+        while value is not present:
+            unit = value and self.dag.writer.get(value)
+            if not (isinstance(unit, Group) and (scatter := unit.stages[0]).updates):
+                break
+            (only,) = scatter.stores
+            copy = Stage(scatter.axes, (store(old, only.index, Load(new, only.index), only.conditions),))
+            homes = {self.home.get(node, node): node for node in copy.reads if node is not new}
+            if any(home in replaced or self.latest.get(home, home) is not node for home, node in homes.items()):
+                break  # its indices are gone by the end
+            stages.append(replace(copy, ordered=scatter.ordered))
+            value = self.copied(scatter.updates)
+        return stages if value is present else [copy_stage(new, old)]
+
 
 def reuse_memory(
     program: Program, units: Sequence[Unit], updates: Mapping[Node, Node], target: Target
@@ -90,12 +110,15 @@ def reuse_memory(
             old = memory.copied(before)
             home = old and memory.home.get(old, old)
             writable = not isinstance(home, Input) or home in replaced
-            if old and writable and old not in unit.reads and memory.vacate(old, unit):
+            once = not unit.stages[0].ordered  # no cell is reached twice
+            safe = old and (old not in unit.reads or (once and memory.overwrites_safely(unit.writes[0], old)))
+            if old and writable and safe and memory.vacate(old, unit):
                 dropped.add(memory.dag.writer[before])
                 memory.share(before, old)
             memory.share(unit.writes[0], before)
 
-    copies: list[Unit] = []
+    rescues: list[Stage] = []
+    copies: list[Stage] = []
     for new, old in updates.items():
         if memory.home.get(new) is old or not new.size:
             continue
@@ -103,7 +126,10 @@ def reuse_memory(
         direct = new not in memory.home and memory.overwrites_safely(new, latest)
         if direct and memory.vacate(latest, memory.dag.writer[new]):
             memory.share(new, latest)
+        elif memory.home.get(new) in replaced:  # it lies in another input, which a copy is about to overwrite
+            rescues.append(copy_stage(new, spare := new_buffer(new.shape, new.dtype)))
+            copies.append(copy_stage(spare, old))
         else:
-            copy = copy_stage(new, old)
-            copies.append(alone(copy, choose_schedule(copy, {}, target)))
-    return [unit for unit in memory.dag.items() if unit not in dropped] + copies, memory.home
+            copies += memory.write_back(new, old, replaced)
+    last = [alone(copy, choose_schedule(copy, program.strides, target)) for copy in rescues + copies]
+    return [unit for unit in memory.dag.items() if unit not in dropped] + [*last], memory.home
