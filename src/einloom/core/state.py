@@ -52,6 +52,10 @@ class Parameterised(Stateful):
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
         raise NotImplementedError
 
+    def trained_parameters(self) -> list[tuple[str, Tensor]]:
+        """The parameters that are not frozen."""
+        return [(name, each) for name, each in self.named_parameters() if getattr(each, "requires_grad", True)]
+
 
 class ParameterName(str):
     """A key in a module's gradient. It remembers its parameter, so that an optimiser needs no names."""

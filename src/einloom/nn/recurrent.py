@@ -1,4 +1,4 @@
-"""Recurrent layers and cells, with PyTorch's names, arguments and parameter names."""
+"""Recurrent layers and cells, with PyTorch's names, arguments and parameter names. `input_size` may be None."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from typing import Any
 
 from einloom.core.convert import operand
 from einloom.core.tensor import Tensor
-from einloom.nn.module import Module, Parameter, fan_in_uniform
+from einloom.nn.module import Module
+from einloom.nn.parameter import declared, infer, size_of
 from einloom.nn.utils.rnn import PackedSequence
 from einloom.ops.create import zeros
 from einloom.ops.recurrent import CELLS, State, cell, recurrence
@@ -17,30 +18,41 @@ __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
 class _Recurrent(Module):
     kind: str
 
-    def __init__(self, input_size: int, hidden_size: int, bias: bool, dtype: Any, input_sizes: dict[str, int]) -> None:
+    def __init__(
+        self, hidden_size: int, bias: bool, device: Any, dtype: Any, input_sizes: dict[str, int | None]
+    ) -> None:
         super().__init__()
         if hidden_size < 1 or not input_sizes:
             raise ValueError("a recurrent layer needs a positive hidden size and number of layers")
-        self.input_size, self.hidden_size, self.bias = input_size, hidden_size, bias
+        self.hidden_size, self.bias = hidden_size, bias
         rows, names = CELLS[self.kind].gates * hidden_size, []
         for suffix, size in input_sizes.items():
-            shapes = {
+            shapes: dict[str, tuple[int | None, ...]] = {
                 "weight_ih": (rows, size),
                 "weight_hh": (rows, hidden_size),
                 "bias_ih": (rows,),
                 "bias_hh": (rows,),
             }
             for name, shape in list(shapes.items())[: 4 if bias else 2]:
-                setattr(self, name + suffix, Parameter(fan_in_uniform(shape, hidden_size, dtype)))
+                setattr(self, name + suffix, declared(shape, fan_in=hidden_size, device=device, dtype=dtype))
                 names.append(name + suffix)
         self._weight_names = tuple(names)
+
+    @property
+    def input_size(self) -> int | None:
+        return size_of(getattr(self, self._weight_names[0]), 1)
+
+    def _infer(self, input: Tensor) -> None:
+        if input.shape:
+            infer(input.shape[-1], self.hidden_size, *map(vars(self).get, self._weight_names))
 
     def _weights(self) -> list[Tensor]:
         return [getattr(self, name) for name in self._weight_names]
 
     def _initial(self, hx: Any, *shape: int) -> State:
         if hx is None:
-            return (zeros(*shape, self.hidden_size, dtype=self._weights()[0].dtype),) * CELLS[self.kind].states
+            like = self._weights()[0]
+            return (zeros(*shape, self.hidden_size, dtype=like.dtype, device=like.device),) * CELLS[self.kind].states
         return tuple(map(operand, hx if isinstance(hx, tuple | list) else [hx]))
 
     def extra_repr(self) -> str:
@@ -54,10 +66,13 @@ def _nonlinearity(name: str) -> str:
 
 
 class _Cell(_Recurrent):
-    def __init__(self, input_size: int, hidden_size: int, bias: bool = True, *, dtype: Any = None) -> None:
-        super().__init__(input_size, hidden_size, bias, dtype, {"": input_size})
+    def __init__(
+        self, input_size: int | None, hidden_size: int, bias: bool = True, device: Any = None, dtype: Any = None
+    ) -> None:
+        super().__init__(hidden_size, bias, device, dtype, {"": input_size})
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
+        self._infer(input)
         state = cell(self.kind, input, self._initial(hx, *input.shape[:-1]), self._weights())
         return state if len(state) > 1 else state[0]
 
@@ -66,10 +81,16 @@ class RNNCell(_Cell):
     """One step of an Elman network."""
 
     def __init__(
-        self, input_size: int, hidden_size: int, bias: bool = True, nonlinearity: str = "tanh", *, dtype: Any = None
+        self,
+        input_size: int | None,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: str = "tanh",
+        device: Any = None,
+        dtype: Any = None,
     ) -> None:
         self.kind = _nonlinearity(nonlinearity)
-        super().__init__(input_size, hidden_size, bias, dtype=dtype)
+        super().__init__(input_size, hidden_size, bias, device, dtype)
 
 
 class LSTMCell(_Cell):
@@ -87,7 +108,7 @@ class GRUCell(_Cell):
 class _Layers(_Recurrent):
     def __init__(
         self,
-        input_size: int,
+        input_size: int | None,
         hidden_size: int,
         num_layers: int = 1,
         bias: bool = True,
@@ -95,6 +116,7 @@ class _Layers(_Recurrent):
         dropout: float = 0.0,
         bidirectional: bool = False,
         *,
+        device: Any = None,
         dtype: Any = None,
     ) -> None:
         suffixes = ("", "_reverse")[: 1 + bidirectional]
@@ -103,13 +125,16 @@ class _Layers(_Recurrent):
             for n in range(num_layers)
             for suffix in suffixes
         }
-        super().__init__(input_size, hidden_size, bias, dtype, sizes)
+        super().__init__(hidden_size, bias, device, dtype, sizes)
         self.num_layers, self.batch_first, self.dropout, self.bidirectional = (
             num_layers,
             batch_first,
             dropout,
             bidirectional,
         )
+
+    def flatten_parameters(self) -> None:
+        """Does nothing: the weights need not be in one block of memory."""
 
     def _run(
         self, input: Tensor, state: State, batch_first: bool = False, batch_sizes: tuple[int, ...] = ()
@@ -118,6 +143,7 @@ class _Layers(_Recurrent):
         return recurrence(self.kind, input, state, self._weights(), *settings, batch_sizes)
 
     def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
+        self._infer(input.data if isinstance(input, PackedSequence) else input)
         count = self.num_layers * (1 + self.bidirectional)
         output: Any
         if isinstance(input, PackedSequence):
@@ -145,7 +171,7 @@ class RNN(_Layers):
 
     def __init__(
         self,
-        input_size: int,
+        input_size: int | None,
         hidden_size: int,
         num_layers: int = 1,
         nonlinearity: str = "tanh",

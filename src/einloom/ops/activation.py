@@ -13,6 +13,7 @@ from einloom.core.tensor import Tensor, axis_number
 from einloom.ir.expr import Expr
 from einloom.ops.pointwise import numeric
 from einloom.ops.random import Generator, rand
+from einloom.ops.softmax import softmax
 
 __all__ = ["celu", "relu", "selu", "sigmoid"]
 
@@ -260,3 +261,15 @@ def threshold(input: Tensor, threshold: float, value: float, inplace: bool = Fal
     return _activation(
         lambda x, limit, fill: (x <= limit).where(fill, x), inplace, input, threshold, value, promote=numeric
     )
+
+
+@pointwise_operator
+def tanhshrink(input: Tensor) -> Tensor:
+    """`input - tanh(input)`."""
+    return _activation(lambda x: x - x.apply("tanh"), False, input)
+
+
+@operator
+def softmin(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    """`softmax(-input)`."""
+    return softmax(-operand(input), dim, dtype)

@@ -7,15 +7,28 @@ from collections.abc import Callable
 from typing import Any
 
 from einloom.core.convert import operand
-from einloom.core.formula import element, elementwise, floating, node, refuse, result_type, wrap
+from einloom.core.formula import (
+    broadcast_shapes,
+    define,
+    element,
+    elementwise,
+    floating,
+    node,
+    refuse,
+    result_type,
+    wrap,
+)
 from einloom.core.jit import operator
 from einloom.core.tensor import Tensor
+from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import int64
 from einloom.ir.expr import Expr
-from einloom.ir.index import indices, make_axes
+from einloom.ir.index import Index, indices, make_axes
 from einloom.ops.activation import soft_relu
 from einloom.ops.create import to
+from einloom.ops.norm import norm
+from einloom.ops.normalise import normalize
 from einloom.ops.pointwise import where
 from einloom.ops.softmax import log_softmax
 from einloom.ops.view import checked_index
@@ -208,3 +221,157 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
     if reduction == "batchmean":
         return _loss(formula, "sum", input, target) / (operand(input).shape or (1,))[0]
     return _loss(formula, reduction, input, target)
+
+
+@operator
+def poisson_nll_loss(
+    input: Tensor,
+    target: Tensor,
+    log_input: bool = True,
+    full: bool = False,
+    *,
+    eps: float = 1e-8,
+    reduction: str = "mean",
+) -> Tensor:
+    """The negated log-likelihood of counts. With `full`, it includes Stirling's approximation of `log(target!)`."""
+
+    def formula(x: Expr, y: Expr, eps: Expr) -> Expr:
+        loss = x.apply("exp") - y * x if log_input else x - y * (x + eps).apply("log")
+        large = (y > 1).where(y, 1)
+        stirling = large * large.apply("log") - large + (large * (2 * math.pi)).apply("log") * 0.5
+        return loss + (y > 1).where(stirling, 0) if full else loss
+
+    return _loss(formula, reduction, input, target, eps)
+
+
+@operator
+def gaussian_nll_loss(
+    input: Tensor, target: Tensor, var: Tensor | float, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
+) -> Tensor:
+    """The negated log-likelihood of `target`, under normal distributions with means `input` and variances `var`."""
+
+    def formula(x: Expr, y: Expr, given: Expr, eps: Expr) -> Expr:
+        refuse(given < 0, ValueError("a variance must not be negative"))
+        variance = given + (given.maximum(eps) - given).apply("detach")  # as in PyTorch, the floor passes gradients
+        return (variance.apply("log") + (x - y) * (x - y) / variance + math.log(2 * math.pi) * full) * 0.5
+
+    if isinstance(var, Tensor) and var.shape == operand(input).shape[:-1]:
+        var = var[..., None]
+    return _loss(formula, reduction, input, target, var, eps)
+
+
+def _hinge(x: Expr) -> Expr:
+    return (x < 0).where(0, x)
+
+
+@operator
+def hinge_embedding_loss(input: Tensor, target: Tensor, margin: float = 1.0, *, reduction: str = "mean") -> Tensor:
+    """`input` where the target is 1, and `max(0, margin - input)` where it is -1."""
+
+    def formula(x: Expr, y: Expr, margin: Expr) -> Expr:
+        return y.ne(-1).where(x, 0) + y.ne(1).where(_hinge(margin - x), 0)
+
+    return _loss(formula, reduction, input, target, margin)
+
+
+@operator
+def margin_ranking_loss(
+    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, *, reduction: str = "mean"
+) -> Tensor:
+    """`max(0, margin - target * (input1 - input2))`."""
+    return _loss(lambda a, b, y, margin: _hinge(margin - y * (a - b)), reduction, input1, input2, target, margin)
+
+
+@operator
+def multilabel_soft_margin_loss(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
+) -> Tensor:
+    """`binary_cross_entropy_with_logits`, averaged over the classes in the last dimension."""
+    return _reduced(binary_cross_entropy_with_logits(input, target, weight, reduction="none").mean(-1), reduction)
+
+
+@operator
+def multi_margin_loss(
+    input: Tensor,
+    target: Tensor,
+    p: int = 1,
+    margin: float = 1.0,
+    weight: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+) -> Tensor:
+    """The hinge loss of the target's score against each other class, to the power `p`, averaged over the classes."""
+    input, target = operand(input), operand(target)
+    if p not in (1, 2) or input.ndim > 2:
+        raise ValueError(f"multi_margin_loss takes p of 1 or 2 and at most a matrix, not {p} and {input.shape}")
+    classes = input.shape[_class_dim(input, weight)]
+    own = one_hot(target, classes) == 1
+    hinges = (margin - where(own, input, 0).sum(-1, True) + input).relu() ** p
+    losses = where(own, 0, hinges).mean(-1)
+    return _reduced(losses if weight is None else losses * operand(weight)[target], reduction)
+
+
+@operator
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """The cosine of the angle between vectors along `dim`. A length counts as at least `eps`."""
+    shape = broadcast_shapes(operand(x1).shape, operand(x2).shape)
+    a, b = (normalize(operand(x).expand(shape), 2, dim, eps) for x in (x1, x2))
+    return (a * b).sum(dim)
+
+
+@operator
+def cosine_embedding_loss(
+    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, *, reduction: str = "mean"
+) -> Tensor:
+    """`1 - cosine` where the target is 1, and `max(0, cosine - margin)` where it is -1."""
+
+    def formula(cosine: Expr, y: Expr, margin: Expr) -> Expr:
+        return y.eq(1).where(1 - cosine, 0) + y.eq(-1).where(_hinge(cosine - margin), 0)
+
+    return _loss(formula, reduction, cosine_similarity(input1, input2, -1), target, margin)
+
+
+@operator
+def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
+    """The `p`-norm of `x1 - x2 + eps` along the last dimension."""
+    return norm(operand(x1) - x2 + eps, p, -1, keepdim)
+
+
+@operator
+def triplet_margin_loss(
+    anchor: Tensor,
+    positive: Tensor,
+    negative: Tensor,
+    margin: float = 1.0,
+    p: float = 2.0,
+    eps: float = 1e-6,
+    swap: bool = False,
+    *,
+    reduction: str = "mean",
+) -> Tensor:
+    """How far the anchor is from being `margin` nearer to the positive example than to the negative one."""
+    if not margin > 0:
+        raise ValueError(f"margin must be positive, not {margin}")
+    near, far = (pairwise_distance(anchor, other, p, eps) for other in (positive, negative))
+    far = far.minimum(pairwise_distance(positive, negative, p, eps)) if swap else far
+    return _loss(lambda near, far, margin: _hinge(margin + near - far), reduction, near, far, margin)
+
+
+@operator
+def _one_hot(labels: Tensor, classes: int) -> Tensor:
+    def value(*index: Index) -> Expr:
+        label = element(labels, index[:-1], int64)
+        refuse((label < 0) | (label >= classes), ValueError(f"a class number is not between 0 and {classes - 1}"))
+        return label.eq(ex.position(index[-1])).cast(int64)
+
+    return define((*labels.shape, classes), value, int64)
+
+
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """A last dimension that is 1 at each class number, and 0 elsewhere. By default the largest sets its size."""
+    labels = operand(tensor)
+    if not labels.dtype.is_integer:
+        raise TypeError(f"class numbers must be integers, not {labels.dtype.name}")
+    if num_classes != -1 and num_classes < 1:
+        raise ValueError(f"num_classes must be positive, not {num_classes}")
+    return _one_hot(labels, max(int(labels.max()), 0) + 1 if num_classes == -1 else num_classes)

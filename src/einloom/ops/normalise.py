@@ -14,6 +14,7 @@ from einloom.core.tensor import Tensor
 from einloom.ir.dtype import float64
 from einloom.ops.create import full, to, zeros
 from einloom.ops.norm import norm, norm_except_dim, real
+from einloom.ops.pad import pad
 from einloom.ops.pointwise import where
 from einloom.ops.statistics import moments, standardised
 
@@ -283,3 +284,37 @@ def normalize(input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     """The direction of each slice of `v` along `dim`, with the length `g`."""
     return _affine(_wide(v), _wide(g) / norm_except_dim(_wide(v), 2, dim), None, v)
+
+
+@operator
+def instance_norm(
+    input: Tensor,
+    running_mean: Optional = None,
+    running_var: Optional = None,
+    weight: Optional = None,
+    bias: Optional = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalises each channel of each sample, by its own statistics or by the running ones."""
+    if not use_input_stats:
+        return batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
+    x = _wide(input)
+    if (count := math.prod(x.shape[2:])) == 1:
+        raise ValueError(f"instance norm needs two values in each channel of a sample, not shape {x.shape}")
+    weight, bias, *_ = _per_channel(x, weight, bias, running_mean, running_var)
+    mean, variance = moments(x, list(range(2, x.ndim)))
+    if x.numel():
+        _track(running_mean, running_var, mean.mean(0), variance.mean(0), count, momentum)
+    return _affine(standardised(x, mean, (variance + eps).rsqrt()), weight, bias, input)
+
+
+@operator
+def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
+    """Divides by `(k + alpha * m) ** beta`, where `m` is the mean square over `size` neighbouring channels."""
+    x = _wide(input)
+    if x.ndim < 3 or size < 1:
+        raise ValueError(f"local response norm needs three dimensions and a positive size, not {x.shape} and {size}")
+    squares = pad(x.square(), (*[0, 0] * (x.ndim - 2), size // 2, (size - 1) // 2))
+    return _affine(x / (squares.unfold(1, size, 1).mean(-1) * alpha + k) ** beta, None, None, input)

@@ -1,0 +1,125 @@
+"""Linear layers and embeddings."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Self
+
+from einloom.core.convert import operand
+from einloom.core.tensor import Tensor
+from einloom.ir.dtype import DType
+from einloom.ir.graph import Shape
+from einloom.nn import functional as F
+from einloom.nn.module import Module
+from einloom.nn.parameter import Parameter, declared, infer, size_of
+from einloom.ops.random import randn
+
+__all__ = ["Bilinear", "Embedding", "Identity", "Linear"]
+
+
+class Identity(Module):
+    """Returns its input. It takes any arguments, so that it can stand in for another layer."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+    def forward(self, input: Any) -> Any:
+        return input
+
+
+class Linear(Module):
+    """`input @ weight.T + bias`. If `in_features` is None, the first input sets it."""
+
+    def __init__(
+        self, in_features: int | None, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None
+    ) -> None:
+        super().__init__()
+        new = partial(declared, fan_in=in_features, device=device, dtype=dtype)
+        self.out_features = out_features
+        self.weight = new((out_features, in_features))
+        self.bias = new((out_features,)) if bias else None
+
+    @property
+    def in_features(self) -> int | None:
+        return size_of(self.weight, 1)
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        if input.shape:
+            infer(input.shape[-1], input.shape[-1], weight, self.bias)
+        return F.linear(input, weight, self.bias)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+
+
+class Bilinear(Module):
+    """`input1 @ weight[k] @ input2 + bias[k]` for each output feature `k`."""
+
+    def __init__(
+        self,
+        in1_features: int,
+        in2_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        new = partial(declared, fan_in=in1_features, device=device, dtype=dtype)
+        self.in1_features, self.in2_features, self.out_features = in1_features, in2_features, out_features
+        self.weight = new((out_features, in1_features, in2_features))
+        self.bias = new((out_features,)) if bias else None
+
+    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        return F.bilinear(input1, input2, self.weight, self.bias)
+
+    def extra_repr(self) -> str:
+        return f"{self.in1_features}, {self.in2_features}, {self.out_features}, bias={self.bias is not None}"
+
+
+def _normal_rows(padding_idx: int | None, shape: Shape, fan_in: int, dtype: DType) -> Tensor:
+    rows = randn(shape, dtype=dtype)
+    if padding_idx is not None:
+        rows[padding_idx] = 0
+    return rows
+
+
+class Embedding(Module):
+    """A table of vectors, looked up by number. The row `padding_idx` starts as zeros, and gets no gradient."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        _weight: Tensor | None = None,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
+            raise ValueError(f"padding_idx {padding_idx} is not one of {num_embeddings} rows")
+        shape = num_embeddings, embedding_dim
+        if _weight is not None and _weight.shape != shape:
+            raise ValueError(f"a table of shape {_weight.shape} does not have shape {shape}")
+        self.num_embeddings, self.embedding_dim = shape
+        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
+        start = partial(_normal_rows, padding_idx)
+        self.weight = declared(shape, start, 1, device, dtype) if _weight is None else Parameter(_weight)
+
+    @classmethod
+    def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, **options: Any) -> Self:
+        """A layer over a given table, which is trained only without `freeze`."""
+        table = operand(embeddings)
+        if table.ndim != 2:
+            raise ValueError(f"the embeddings must be a matrix, not shape {table.shape}")
+        return cls(table.shape[0], table.shape[1], _weight=table, **options).requires_grad_(not freeze)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.embedding(input, self.weight, self.padding_idx)
+
+    def extra_repr(self) -> str:
+        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
+        return f"{self.num_embeddings}, {self.embedding_dim}{padding}"
