@@ -10,6 +10,7 @@ from einloom import nn as nn
 from einloom import optim as optim
 from einloom import random as random
 from einloom import sparse as sparse
+from einloom.checkpoint import *
 from einloom.core.autodiff import grad as grad
 from einloom.core.autodiff import jvp as jvp
 from einloom.core.autodiff import value_and_grad as value_and_grad
@@ -28,7 +29,7 @@ from einloom.core.tensor import Tensor as Tensor
 from einloom.core.tensor import TraceError as TraceError
 from einloom.ir import dtype as _dtypes
 from einloom.ir.dtype import promote_types as promote_types
-from einloom.nn.module import param as param
+from einloom.nn.parameter import param as param
 from einloom.notation.einsum import *
 from einloom.notation.parse import NotationError as NotationError
 from einloom.ops.activation import *
