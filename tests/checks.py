@@ -43,7 +43,9 @@ def check_gradients(function, *arrays, order=2, step=1e-6):
 
 def python(*arguments, **environment):
     """The output of another Python process, which must succeed."""
-    tests = os.pathsep.join([str(Path(__file__).parent), *os.environ.get("PYTHONPATH", "").split(os.pathsep)])
+    tests = os.pathsep.join(
+        [*map(str, Path(__file__).parents[:2]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    )
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],
         env=os.environ | {"PYTHONPATH": tests} | environment,

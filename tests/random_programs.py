@@ -4,9 +4,7 @@ Every value is a small integer, so that sums are exact in any order and results 
 results end at an unreadable page, so that an access past either end of one crashes.
 """
 
-import ctypes
 import math
-import mmap
 import random
 import sys
 
@@ -22,22 +20,10 @@ from einloom.ir.index import Axis, fixed, indices, make_axes, within
 from einloom.runtime.executable import Argument, load
 from einloom.transforms.batching import moved_axis
 from einloom.transforms.derivative import pull_back
+from fuzz.guard import fenced
 
 SIZES = [1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 31, 33, 48, 64, 70, 130, 257, 600, 2500]
 MAX_POINTS = 1_500_000
-_mprotect = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
-    ("mprotect", ctypes.CDLL(None))
-)
-
-
-def fenced(shape, dtype, at_start):
-    size, page = math.prod(shape) * dtype.itemsize, mmap.PAGESIZE
-    inner = -(-size // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
-    for start in (0, page + inner):
-        assert _mprotect(memory.ctypes.data + start, page, 0) == 0
-    memory[page : page + inner] = 0x55
-    return np.ndarray(shape, dtype.numpy, memory, page if at_start else page + inner - size)
 
 
 class Program:
@@ -218,7 +204,7 @@ def check(seed):
     program = Program(seed)
     inputs, outputs, updates = list(program.inputs), program.outputs, program.updates
     expected = interpret([*outputs, *(updates.get(node, node) for node in inputs)], program.inputs)
-    arrays = [fenced(node.shape, node.dtype, seed % 2) for node in (*inputs, *outputs)]
+    arrays = [fenced(node.shape, node.dtype.numpy, seed % 2) for node in (*inputs, *outputs)]
     for array, values in zip(arrays, program.inputs.values()):
         array[...] = values
     assert load(make_plan(host_target(), inputs, outputs, updates), [Argument()] * len(inputs))(*arrays) is None

@@ -1,0 +1,1 @@
+"""Random programs through the public interface, compared with PyTorch in float64."""
