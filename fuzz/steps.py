@@ -307,8 +307,8 @@ def derivative(g, x):
         g.finish(f"({y} * {y} * {g.partner(y.shape, y.dtype)}).sum()" if kind == "grad" else y)
     if kind == "grad":
         call = f"el.grad({name})({{}})"
-    elif kind == "jvp":
-        call = f"el.jvp({name}, ({{}},), ({g.partner(x.shape, x.dtype, False)} + 1,))[1]"
+    elif kind == "jvp":  # PyTorch widens the tangent of a 0-d tensor
+        call = f"el.jvp({name}, ({{}},), ({g.partner(x.shape, x.dtype, False)} + 1,))[1].to(el.{y.dtype})"
     else:
         call = f"el.vjp({name}, {{}})[1]({g.partner(y.shape, y.dtype, False)})[0]"
     g.define(call.format(x) + " + 0", call.format(f"{x}.clone()") + " + 0", rounds=True)

@@ -53,3 +53,18 @@ def test_arguments_may_take_each_others_values(order):
     a, b = el.zeros(3), el.ones(3)
     exchange(*(a, b)[::order])
     assert (a.tolist(), b.tolist()) == ([5, 1, 1], [0, 0, 0])
+
+
+def test_a_changed_copy_of_an_argument_has_memory_of_its_own():
+    @el.jit
+    def function(x, table):
+        changed = x.clone()
+        changed[0] = 2
+        x.fill_(7)
+        return changed, table[changed]
+
+    x = el.ones(3, dtype=el.int64)
+    with pytest.raises(IndexError):
+        function(x, el.zeros(2))
+    assert x.tolist() == [1, 1, 1]
+    assert (function(x, el.zeros(3))[0].tolist(), x.tolist()) == ([2, 1, 1], [7, 7, 7])

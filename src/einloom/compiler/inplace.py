@@ -14,7 +14,7 @@ from dataclasses import replace
 from einloom.compiler.dag import Dag
 from einloom.compiler.group import Unit
 from einloom.compiler.schedule import choose_schedule
-from einloom.compiler.stage import Program, Stage, address, copy_stage, new_buffer, store
+from einloom.compiler.stage import Program, Stage, address, copy_stage, store
 from einloom.compiler.target import Target
 from einloom.compiler.tiling import Group, alone
 from einloom.ir.expr import Load
@@ -78,23 +78,28 @@ class _Memory:
             if load.source is old
         )
 
+    def scatters(self, new: Node) -> dict[Node, Stage]:
+        """The run of scatters that ends in `new`, last first, each by the value that it starts from."""
+        found: dict[Node, Stage] = {}
+        while isinstance(unit := self.dag.writer.get(new), Group) and (before := unit.stages[0].updates):
+            if (old := self.copied(before)) is None:
+                break
+            found[old], new = unit.stages[0], old
+        return found
+
     def write_back(self, new: Node, old: Node, replaced: set[Node]) -> list[Stage]:
         """Copies into an input what scatters have changed in a copy of it, or else all of its new value."""
-        stages: list[Stage] = []
-        value: Node | None = new
-        present = self.latest.get(old, old)
-        while value is not present:
-            unit = value and self.dag.writer.get(value)
-            if not (isinstance(unit, Group) and (scatter := unit.stages[0]).updates):
-                break
+        stages = []
+        for start, scatter in self.scatters(new).items():
             (only,) = scatter.stores
             copy = Stage(scatter.axes, (store(old, only.index, Load(new, only.index), only.conditions),))
-            homes = {self.home.get(node, node): node for node in copy.reads if node is not new}
-            if any(home in replaced or self.latest.get(home, home) is not node for home, node in homes.items()):
+            homes = {node: self.home.get(node, node) for node in copy.reads if node is not new}
+            if any(home in replaced or self.latest.get(home, home) is not node for node, home in homes.items()):
                 break  # its indices are gone by the end
             stages.append(replace(copy, ordered=scatter.ordered))
-            value = self.copied(scatter.updates)
-        return stages if value is present else [copy_stage(new, old)]
+            if start is self.latest.get(old, old):
+                return stages
+        return [copy_stage(new, old)]
 
 
 def reuse_memory(
@@ -103,13 +108,15 @@ def reuse_memory(
     """The kernels in order, and the buffers that live in other buffers. `updates` maps an output to the input
     that it replaces."""
     memory = _Memory(program, units)
+    # An input's memory holds nothing but the values that it takes on its way to the new one.
+    owners = {scatter: old for new, old in updates.items() for scatter in memory.scatters(new).values()}
     replaced = set(updates.values())
     dropped = set()
     for unit in units:
         if isinstance(unit, Group) and (before := unit.stages[0].updates):
             old = memory.copied(before)
             home = old and memory.home.get(old, old)
-            writable = not isinstance(home, Input) or home in replaced
+            writable = not isinstance(home, Input) or owners.get(unit.stages[0]) is home
             once = not unit.stages[0].ordered  # no cell is reached twice
             safe = old and (old not in unit.reads or (once and memory.overwrites_safely(unit.writes[0], old)))
             if old and writable and safe and memory.vacate(old, unit):
@@ -117,8 +124,7 @@ def reuse_memory(
                 memory.share(before, old)
             memory.share(unit.writes[0], before)
 
-    rescues: list[Stage] = []
-    copies: list[Stage] = []
+    copies: list[Unit] = []
     for new, old in updates.items():
         if memory.home.get(new) is old or not new.size:
             continue
@@ -126,10 +132,7 @@ def reuse_memory(
         direct = new not in memory.home and memory.overwrites_safely(new, latest)
         if direct and memory.vacate(latest, memory.dag.writer[new]):
             memory.share(new, latest)
-        elif memory.home.get(new) in replaced:  # it lies in another input, which a copy is about to overwrite
-            rescues.append(copy_stage(new, spare := new_buffer(new.shape, new.dtype)))
-            copies.append(copy_stage(spare, old))
         else:
-            copies += memory.write_back(new, old, replaced)
-    last = [alone(copy, choose_schedule(copy, program.strides, target)) for copy in rescues + copies]
-    return [unit for unit in memory.dag.items() if unit not in dropped] + [*last], memory.home
+            for copy in memory.write_back(new, old, replaced):
+                copies.append(alone(copy, choose_schedule(copy, program.strides, target)))
+    return [unit for unit in memory.dag.items() if unit not in dropped] + copies, memory.home
