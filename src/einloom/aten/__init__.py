@@ -1,7 +1,9 @@
 """PyTorch's ATen operators, by their names and with their argument orders: `einloom.aten.avg_pool2d_backward(...)`."""
 
+from einloom.aten.core import CORE
 from einloom.aten.elementwise import ACTIVATION, LOSS, POINTWISE
 from einloom.aten.kinds import LAYOUT, NESTED, QUANT, SPARSE
+from einloom.aten.layers import LAYER
 from einloom.aten.packet import Packet
 from einloom.aten.recurrent import RNN
 from einloom.aten.reductions import DISTANCE, LINALG, NORM, REDUCE
@@ -12,11 +14,11 @@ FAMILIES = {
     "reduce": REDUCE, "pointwise": POINTWISE, "loss": LOSS, "activation": ACTIVATION, "pool": POOL, "pad": PAD,
     "resample": RESAMPLE, "norm": NORM, "conv": CONV, "rnn": RNN, "distance": DISTANCE, "linalg": LINALG,
     "shape": SHAPE, "index": INDEX, "unique": UNIQUE, "create": CREATE, "random": RANDOM, "storage": STORAGE,
-    "sparse": SPARSE, "quant": QUANT, "nested": NESTED, "layout": LAYOUT,
+    "sparse": SPARSE, "quant": QUANT, "nested": NESTED, "layout": LAYOUT, "core": CORE, "layer": LAYER,
 }  # fmt: skip
 
-for _table in FAMILIES.values():
-    globals().update(_table)
+OPERATORS = {name: packet for table in FAMILIES.values() for name, packet in table.items()}
+globals().update(OPERATORS)
 
 
 def __getattr__(name: str) -> Packet:

@@ -7,7 +7,8 @@ from typing import Any
 
 from einloom.core.autodiff import vjp
 from einloom.core.formula import store_result
-from einloom.core.jit import operator
+from einloom.core.jit import eager_operator, operator
+from einloom.core.layout import MemoryFormat
 from einloom.core.tensor import Tensor
 from einloom.ops.create import zeros
 
@@ -42,6 +43,26 @@ Table = dict[str, Packet]
 def formula(function: Callable[..., Any], *outs: str) -> Packet:
     """An operator that is a composition of others, compiled as one."""
     return Packet(operator(function), *outs)
+
+
+def plain(function: Callable[..., Any], *outs: str) -> Packet:
+    """An operator that is plain Python over others: it returns views, or its sizes may depend on the data."""
+    return Packet(eager_operator(function), *outs)
+
+
+def factory(function: Callable[..., Tensor], preserves: bool = False) -> Packet:
+    """Takes ATen's tensor options. With `preserves`, the default memory format is that of the input, as in ATen."""
+
+    def make(
+        *args: Any, layout: Any = None, pin_memory: Any = None, non_blocking: bool = False, **options: Any
+    ) -> Tensor:
+        if layout is not None and not str(layout).endswith("strided"):
+            raise ValueError(f"einloom's tensors are strided, not {layout}")
+        if preserves:
+            options["memory_format"] = options.get("memory_format") or MemoryFormat.preserve_format
+        return function(*args, *([options.pop("size")] if "size" in options else []), **options)
+
+    return Packet(make)
 
 
 def backward(function: Callable[..., Any]) -> Packet:

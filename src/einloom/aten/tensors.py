@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from einloom.aten.packet import Packet, Table, formula, in_place, numbered
+from einloom.aten.packet import Packet, Table, factory, formula, in_place, numbered, plain
 from einloom.core.convert import operand
 from einloom.core.jit import eager_operator
-from einloom.core.layout import MemoryFormat
 from einloom.core.tensor import Tensor
 from einloom.ir.dtype import int64
 from einloom.notation.einsum import einsum
 from einloom.ops import create, join, pointwise, random, samplers, scatter, shuffle, sort, storage, view
-
-
-def _plain(function: Callable[..., Any], *outs: str) -> Packet:
-    return Packet(eager_operator(function), *outs)
 
 
 def _split_heads(qkv: Tensor, qkv_bias: Tensor, num_heads: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -38,12 +33,12 @@ SHAPE: Table = {
         )
     },
     "flip": Packet(join.flip),
-    "unbind": _plain(view.unbind),
-    "unsafe_split": _plain(lambda self, split_size, dim=0: view.split(self, split_size, dim)),
-    "unsafe_split_with_sizes": _plain(lambda self, split_sizes, dim=0: view.split(self, split_sizes, dim)),
-    "unsqueeze": _plain(view.unsqueeze),
+    "unbind": plain(view.unbind),
+    "unsafe_split": plain(lambda self, split_size, dim=0: view.split(self, split_size, dim)),
+    "unsafe_split_with_sizes": plain(lambda self, split_sizes, dim=0: view.split(self, split_sizes, dim)),
+    "unsqueeze": plain(view.unsqueeze),
     "unsqueeze_": Packet(lambda self, dim: storage.set_(self, self.unsqueeze(dim))),
-    "_unsafe_view": _plain(lambda self, size: view.reshape(self, size)),
+    "_unsafe_view": plain(lambda self, size: view.reshape(self, size)),
     "_transform_bias_rescale_qkv": formula(_split_heads, *numbered(3)),
 }
 
@@ -97,39 +92,24 @@ def _consecutive(
 
 
 UNIQUE: Table = {
-    "_unique": _plain(
+    "_unique": plain(
         lambda self, sorted=True, return_inverse=False: _unique(self, sorted, return_inverse)[:2], *numbered(2)
     ),
-    "_unique2": _plain(_unique, *numbered(3)),
-    "unique_dim": _plain(_unique_dim, *numbered(3)),
-    "unique_consecutive": _plain(_consecutive, *numbered(3)),
-    "unique_dim_consecutive": _plain(
+    "_unique2": plain(_unique, *numbered(3)),
+    "unique_dim": plain(_unique_dim, *numbered(3)),
+    "unique_consecutive": plain(_consecutive, *numbered(3)),
+    "unique_dim_consecutive": plain(
         lambda self, dim, *args, **named: _consecutive(self, True, True, dim), *numbered(3)
     ),
 }
 
 
-def _factory(function: Callable[..., Tensor], preserves: bool = False) -> Packet:
-    """Takes ATen's tensor options. With `preserves`, the default memory format is that of the input, as in ATen."""
-
-    def make(
-        *args: Any, layout: Any = None, pin_memory: Any = None, non_blocking: bool = False, **options: Any
-    ) -> Tensor:
-        if layout is not None and not str(layout).endswith("strided"):
-            raise ValueError(f"einloom's tensors are strided, not {layout}")
-        if preserves:
-            options["memory_format"] = options.get("memory_format") or MemoryFormat.preserve_format
-        return function(*args, *([options.pop("size")] if "size" in options else []), **options)
-
-    return Packet(make)
-
-
 CREATE: Table = {
     **{
-        name: _factory(getattr(create, name), name.endswith("like"))
+        name: factory(getattr(create, name), name.endswith("like"))
         for name in ("ones", "ones_like", "scalar_tensor", "zeros", "zeros_like")
     },
-    "_efficientzerotensor": _factory(create.zeros),
+    "_efficientzerotensor": factory(create.zeros),
     "zero": Packet(create.zeros_like),
     "zero_": Packet(lambda self: self.zero_()),
 }
@@ -141,12 +121,12 @@ def _random_(self: Tensor, *bounds: Any, generator: Any = None, **named: Any) ->
 
 RANDOM: Table = {
     **{
-        name: _factory(getattr(random, name), name.endswith("like"))
+        name: factory(getattr(random, name), name.endswith("like"))
         for name in ("rand", "rand_like", "randint_like", "randn", "randn_like")
     },
     "binomial": Packet(samplers.binomial),
     "poisson": Packet(samplers.poisson),
-    "random": _plain(lambda self, *args, **named: _random_(create.empty_like(self), *args, **named)),
+    "random": plain(lambda self, *args, **named: _random_(create.empty_like(self), *args, **named)),
     "random_": Packet(_random_),
     "_dirichlet_grad": Packet(samplers.dirichlet_grad),
     "_sample_dirichlet": Packet(samplers.sample_dirichlet),
@@ -155,18 +135,18 @@ RANDOM: Table = {
 }
 
 STORAGE: Table = {
-    "clone": _factory(create.clone, preserves=True),
-    "lift": _plain(operand),
+    "clone": factory(create.clone, preserves=True),
+    "lift": plain(operand),
     "lift_fresh_copy": Packet(create.clone),
-    "resize_as": _plain(
+    "resize_as": plain(
         lambda self, the_template, **options: storage.resize_as_(create.clone(self), the_template, **options)
     ),
     "resize_as_": Packet(storage.resize_as_),
-    "set": _plain(lambda self, *args, **named: storage.set_(view.detach(self), *args, **named)),
+    "set": plain(lambda self, *args, **named: storage.set_(view.detach(self), *args, **named)),
     "set_": Packet(storage.set_),
-    "_pin_memory": _plain(lambda self, device=None: storage.pin_memory(self)),
-    "_to_copy": _factory(
+    "_pin_memory": plain(lambda self, device=None: storage.pin_memory(self)),
+    "_to_copy": factory(
         eager_operator(lambda self, **options: create.to(operand(self), copy=True, **options)), preserves=True
     ),
-    "_to_cpu": _plain(lambda tensors: [operand(each) for each in tensors]),
+    "_to_cpu": plain(lambda tensors: [operand(each) for each in tensors]),
 }

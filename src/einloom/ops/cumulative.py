@@ -25,7 +25,7 @@ _BLOCK = 64
 _WIDE = 256  # with fewer values in a step, the steps' overhead would exceed their work
 
 
-def _prefixes(merge: Callable[[State, State], State], neutral: tuple[Any, ...], rows: State) -> State:
+def prefixes(merge: Callable[[State, State], State], neutral: tuple[Any, ...], rows: State) -> State:
     """The running merge down axis 0. A long, narrow array is cut into blocks that run side by side.
 
     Floats accumulate in float64, as in PyTorch.
@@ -46,8 +46,8 @@ def _prefixes(merge: Callable[[State, State], State], neutral: tuple[Any, ...], 
     count = -(-length // _BLOCK)
     padded = [cat([row, padding]) for row, padding in zip(rows, filled(count * _BLOCK - length, *rest))]
     blocks = tuple(each.reshape(count, _BLOCK, *rest).transpose(0, 1) for each in padded)
-    within = _prefixes(merge, neutral, wide(blocks))
-    totals = _prefixes(merge, neutral, tuple(each[-1, :-1] for each in within))
+    within = prefixes(merge, neutral, wide(blocks))
+    totals = prefixes(merge, neutral, tuple(each[-1, :-1] for each in within))
     before = tuple(cat([first, later]) for first, later in zip(filled(1, *rest), totals))
     return tuple(each.transpose(0, 1).reshape(count * _BLOCK, *rest)[:length] for each in narrow(merge(before, within)))
 
@@ -59,7 +59,7 @@ def _along(dim: int, input: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
 
 def _accumulated(merge: Callable[..., Tensor], neutral: float, input: Tensor, dim: int, dtype: Any) -> Tensor:
     def run(rows: Tensor) -> Tensor:
-        return _prefixes(lambda a, b: (merge(a[0], b[0]),), (neutral,), (rows,))[0]
+        return prefixes(lambda a, b: (merge(a[0], b[0]),), (neutral,), (rows,))[0]
 
     return clone(_along(dim, to(input, dtype), run))
 
@@ -91,7 +91,7 @@ def _running_best(input: Tensor, dim: int, beats: Callable[..., Tensor], neutral
 
     def places(rows: Tensor) -> Tensor:
         positions = arange(len(rows)).reshape(len(rows), *[1] * (rows.ndim - 1)).expand(rows.shape)
-        return _prefixes(merge, (neutral, 0), (rows.detach(), positions))[1]
+        return prefixes(merge, (neutral, 0), (rows.detach(), positions))[1]
 
     found = clone(_along(dim, input, places))
     return Selected(gather(input, dim, found), found)

@@ -6,19 +6,22 @@ from collections.abc import Callable
 from typing import Any
 
 from einloom.core.convert import operand
-from einloom.core.formula import broadcast_shapes, define, element, is_number, node, refuse, wrap
+from einloom.core.formula import broadcast_shapes, define, element, is_number, node, refuse, with_derivative, wrap
 from einloom.core.jit import eager_operator, operator
 from einloom.core.tensor import Tensor, axis_number
 from einloom.ir import expr as ex
 from einloom.ir import graph
-from einloom.ir.dtype import bool_
+from einloom.ir.dtype import bool_, int64
 from einloom.ir.index import Index, indices
-from einloom.ops.create import clone, to, zeros
-from einloom.ops.gather import along_rows, at_positions
+from einloom.ops.create import arange, clone, full_like, to, zeros
+from einloom.ops.cumulative import State, prefixes
+from einloom.ops.gather import along_rows, at_positions, gather
+from einloom.ops.pointwise import maximum, minimum, mul, where
+from einloom.ops.sort import sort
 
 __all__ = [
     "diagonal_scatter", "index_add", "index_copy", "index_fill", "masked_scatter", "masked_select", "put", "scatter",
-    "scatter_add", "select_scatter", "slice_scatter", "tril", "triu",
+    "scatter_add", "scatter_reduce", "select_scatter", "slice_scatter", "tril", "triu",
 ]  # fmt: skip
 
 
@@ -28,29 +31,90 @@ def _scattered(input: Tensor, axes: Any, place: Any, value: Any, accumulate: boo
     return to(wrap(new), input.dtype)
 
 
+def _covered(src: Any, index: Tensor) -> Any:
+    """The part of a source that an index has a place for."""
+    if is_number(src):
+        return src
+    src = operand(src)
+    if max(src.ndim, 1) != max(index.ndim, 1) or any(a > b for a, b in zip(index.shape, src.shape or (1,))):
+        raise ValueError(f"a source of shape {src.shape} does not cover an index of shape {index.shape}")
+    return src[tuple(map(slice, index.shape))] if src.ndim == index.ndim else src.flatten()[0]
+
+
 def _scatter(input: Tensor, dim: int, index: Tensor, src: Any, accumulate: bool) -> Tensor:
     input, index = operand(input), operand(index)
     if not index.numel():
         axis_number(dim, input.ndim)
         return clone(input)
-    if not is_number(src):
-        src = operand(src)
-        if max(src.ndim, 1) != max(index.ndim, 1) or any(a > b for a, b in zip(index.shape, src.shape or (1,))):
-            raise ValueError(f"a source of shape {src.shape} does not cover an index of shape {index.shape}")
-        src = src[tuple(map(slice, index.shape))] if src.ndim == index.ndim else src.flatten()[0]
+    src = _covered(src, index)
     return _scattered(input, *at_positions(input, dim, index), src, accumulate)
 
 
 @operator
-def scatter(input: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None) -> Tensor:
-    """`out[i, index[i, j]] = src[i, j]` for `dim=1`, and so on. Of two writes to one place, the later stays."""
-    return _scatter(input, dim, index, value if src is None else src, False)
+def scatter(
+    input: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None, reduce: str | None = None
+) -> Tensor:
+    """`out[i, index[i, j]] = src[i, j]` for `dim=1`, and so on. Of two writes to one place, the later stays.
+
+    With `reduce`, "add" or "multiply", each is combined with what is there.
+    """
+    src = value if src is None else src
+    if reduce not in (None, "add", "multiply"):
+        raise ValueError(f"reduce must be None, 'add' or 'multiply', not {reduce!r}")
+    if reduce == "multiply":
+        return scatter_reduce(input, dim, index, src, "prod")
+    return _scatter(input, dim, index, src, reduce == "add")
 
 
 @operator
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """`out[i, index[i, j]] += src[i, j]` for `dim=1`, and so on."""
     return _scatter(input, dim, index, src, True)
+
+
+def _merged(base: Tensor, dim: int, index: Tensor, src: Tensor, merge: Callable[..., Tensor], neutral: Any) -> Tensor:
+    """A scatter can only write or add. So sources are sorted by place, and each run's last write is its total."""
+
+    def step(early: State, late: State) -> State:
+        return where(early[1] == late[1], merge(early[0], late[0]), late[0]), late[1]
+
+    places = gather(arange(base.numel()).reshape(base.shape), dim, index).flatten()
+    places, order = sort(places)
+    totals = prefixes(step, (neutral, -1), (src.flatten()[order], places))[0]
+    return merge(base, put(full_like(base, neutral), places, totals))
+
+
+@operator
+def scatter_reduce(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    """`scatter`, with the "sum", "prod", "mean", "amax" or "amin" of all that goes to one place.
+
+    Without `include_self`, an element of `input` counts only if nothing goes to its place.
+    """
+    input, index = operand(input), operand(index)
+    dtype = input.dtype.compute
+    neutrals = {"sum": 0, "mean": 0, "prod": 1, "amax": dtype.lowest, "amin": dtype.highest}
+    if reduce not in neutrals:
+        raise ValueError(f"reduce must be one of {', '.join(neutrals)}, not {reduce!r}")
+    counts = _scatter(zeros(input.shape, dtype=int64), dim, index, 1, True)
+    if not index.numel():
+        return clone(input)
+    src, counted = zeros(index.shape, dtype=dtype).copy_(_covered(src, index)), (counts == 0) | include_self
+    base = to(input, dtype).masked_fill(~counted, neutrals[reduce])
+    if reduce in ("sum", "mean"):
+        found = _scatter(base, dim, index, src, True)
+        if reduce == "mean":
+            found = found.div(counts + counted, rounding_mode=None if dtype.is_floating_point else "floor")
+    else:
+        found = _merged(
+            base, dim, index, src, {"prod": mul, "amax": maximum, "amin": minimum}[reduce], neutrals[reduce]
+        )
+    if reduce in ("amax", "amin") and dtype.is_floating_point:  # tied winners share the gradient
+        own, won = counted & (base == found), src == gather(found, dim, index)
+        total = _scatter(where(own, base, 0), dim, index, where(won, src, 0), True)
+        found = with_derivative(found, total / _scatter(to(own, dtype), dim, index, won, True).clamp(min=1))
+    return to(found, input.dtype)
 
 
 def _slices(input: Tensor, dim: int, index: Tensor, source: Any, accumulate: bool) -> Tensor:

@@ -1,0 +1,232 @@
+"""The operators that PyTorch's layers call, with their backward operators: softmax, attention, norms, convolution."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from einloom.aten.packet import Packet, Table, backward, derived, formula, numbered, transposed
+from einloom.core.autodiff import vjp
+from einloom.core.formula import define, element
+from einloom.core.tensor import Tensor
+from einloom.ir import expr as ex
+from einloom.ir.dtype import bool_
+from einloom.ops import activation, conv, gather, normalise, random, scatter, softmax
+from einloom.ops.create import ones_like, to, zeros
+from einloom.ops.linalg import product
+from einloom.ops.pointwise import where
+from einloom.ops.statistics import moments
+
+Optional = Tensor | None
+
+
+def _wide(input: Tensor) -> Tensor:
+    return to(input, input.dtype.compute)
+
+
+def _wanted(gradients: Sequence[Tensor], likes: Sequence[Optional], mask: Sequence[bool]) -> tuple[Optional, ...]:
+    """The gradients that `mask` asks for, each in the dtype of its operand."""
+    return tuple(
+        to(each, None if like is None else like.dtype) if wanted else None
+        for each, like, wanted in zip(gradients, likes, mask)
+    )
+
+
+def _softmax_backward(grad_output: Tensor, output: Tensor, dim: int, input_dtype: Any) -> Tensor:
+    gradient, output = _wide(grad_output), _wide(output)
+    return to(output * (gradient - (gradient * output).sum(dim, True)), input_dtype)
+
+
+def _log_softmax_backward(grad_output: Tensor, output: Tensor, dim: int, input_dtype: Any) -> Tensor:
+    return to(_wide(grad_output) - _wide(output).exp() * _wide(grad_output).sum(dim, True), input_dtype)
+
+
+def _safe_softmax(self: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    """A row of nothing but -inf gives zeros."""
+    found = softmax.softmax(self, dim, dtype)
+    return where(self.amax(dim, True) == -math.inf, 0, found) if self.numel() else found
+
+
+def _grouped(input: Tensor, key: Tensor) -> Tensor:
+    """The heads, split into one group for each head of the keys."""
+    return input.unflatten(1, (key.shape[1], -1))
+
+
+def _scores(query: Tensor, key: Tensor, is_causal: bool, mask: Optional, scale: float) -> Tensor:
+    scores = product(_grouped(query, key), key[:, :, None].mT, query.dtype.compute) * scale
+    if mask is not None:
+        scores = scores + _grouped(_wide(mask).expand(*query.shape[:-1], key.shape[-2]), key)
+    if is_causal:
+        return define(scores.shape, lambda *i: ex.holds([i[-2] - i[-1]]).where(element(scores, i), -math.inf))
+    return scores
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Optional = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The result, and for the backward operator the logarithm of each query's total weight."""
+    if dropout_p:
+        raise ValueError("this attention operator has no dropout, as in ATen")
+    scores = _scores(query, key, is_causal, attn_mask, query.shape[-1] ** -0.5 if scale is None else scale)
+    peak = scores.amax(-1, True).detach()
+    shift = where(peak == -math.inf, 0, peak)
+    weights = (scores - shift).exp()
+    total = weights.sum(-1, True)
+    total = where(total == 0, 1, total)
+    result = product(weights, value[:, :, None], scores.dtype) * total.reciprocal()
+    return to(result, query.dtype).flatten(1, 2), (shift + total.log()).flatten(1, 2)[..., 0]
+
+
+def _attention_backward(
+    grad_out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    attn_mask: Optional = None,
+    scale: float | None = None,
+) -> tuple[Tensor, ...]:
+    """A formula and not a derivative, since the saved results spare it two passes over the scores."""
+    scale, wide = query.shape[-1] ** -0.5 if scale is None else scale, query.dtype.compute
+    weights = (_scores(query, key, is_causal, attn_mask, scale) - _grouped(logsumexp, key)[..., None]).exp()
+    gradient, mean = _grouped(grad_out, key), _grouped((_wide(grad_out) * _wide(out)).sum(-1, True), key)
+    by_scores = weights * (product(gradient, value[:, :, None].mT, wide) - mean) * scale
+    found = (
+        product(by_scores, key[:, :, None], wide).flatten(1, 2),
+        product(by_scores.mT, _grouped(query, key), wide).sum(2),
+        product(weights.mT, gradient, wide).sum(2),
+    )
+    return tuple(to(each, query.dtype) for each in found)
+
+
+def _statistics(input: Tensor, dims: Sequence[int], eps: float, weight: Optional) -> list[Tensor]:
+    """The mean and the inverse standard deviation. ATen gives them the dtype of the weight."""
+    mean, variance = moments(_wide(input), dims)
+    return [to(each, (input if weight is None else weight).dtype) for each in (mean, (variance + eps).rsqrt())]
+
+
+def _layer_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Optional, bias: Optional, eps: float
+) -> tuple[Tensor, ...]:
+    normal = normalise.layer_norm(input, normalized_shape, weight, bias, eps)
+    return normal, *_statistics(input, list(range(-len(normalized_shape), 0)), eps, weight)
+
+
+def _layer_norm_backward(
+    grad_out: Tensor,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Optional,
+    bias: Optional,
+    output_mask: Sequence[bool],
+) -> tuple[Optional, ...]:
+    inner, outer = list(range(-len(normalized_shape), 0)), list(range(input.ndim - len(normalized_shape) + 1))
+    gradient, normal = _wide(grad_out), (_wide(input) - _wide(mean)) * _wide(rstd)
+    scaled = gradient if weight is None else gradient * weight
+    by_input = (scaled - scaled.mean(inner, True) - normal * (scaled * normal).mean(inner, True)) * _wide(rstd)
+    found = by_input, (gradient * normal)[None].sum(outer), gradient[None].sum(outer)
+    return _wanted(found, (input, weight, bias), output_mask)
+
+
+def _group_norm(
+    input: Tensor, weight: Optional, bias: Optional, N: int, C: int, HxW: int, group: int, eps: float
+) -> tuple[Tensor, ...]:
+    statistics = _statistics(input.reshape(N, group, C // group, HxW), [2, 3], eps, weight)
+    return normalise.group_norm(input, group, weight, bias, eps), *(each.reshape(N, group) for each in statistics)
+
+
+def _batch_norm(input: Tensor, weight: Optional, bias: Optional, *rest: Any) -> tuple[Tensor, ...]:
+    """The overload `no_stats` leaves out the running statistics."""
+    return normalise.native_batch_norm(input, weight, bias, *[None, None][: 5 - len(rest)], *rest)
+
+
+def _convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Optional,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Tensor:
+    operands = weight.ndim - 2, input, weight, bias
+    if transposed:
+        return conv.transposed_convolution(*operands, stride, padding, output_padding, groups, dilation)
+    return conv.convolution(*operands, stride, padding, dilation, groups)
+
+
+def _convolution_backward(
+    grad_output: Tensor, input: Tensor, weight: Tensor, bias_sizes: Any, *rest: Any
+) -> tuple[Optional, ...]:
+    *settings, output_mask = rest
+    found = vjp(lambda x, w: _convolution(x, w, None, *settings), input, weight)[1](grad_output)
+    by_bias = grad_output.sum([0, *range(2, grad_output.ndim)])
+    return _wanted((*found, by_bias), (input, weight, weight), output_mask)
+
+
+def _embedding(
+    weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
+) -> Tensor:
+    return gather.embedding(indices, weight, padding_idx if padding_idx >= 0 else None)
+
+
+def _embedding_backward(
+    grad_output: Tensor, indices: Tensor, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
+) -> Tensor:
+    if scale_grad_by_freq:
+        counts = scatter.put(zeros(num_weights, dtype=indices.dtype), indices, ones_like(indices), True)
+        grad_output = grad_output / gather.take(counts, indices)[..., None]
+    return transposed(grad_output, _embedding, (num_weights, grad_output.shape[-1]), indices, padding_idx)
+
+
+def _dropout(input: Tensor, p: float, train: bool | None, *, generator: Any = None) -> tuple[Tensor, Tensor]:
+    if train is False:
+        return input.clone(), ones_like(input, dtype=bool_)
+    kept = random.rand(input.shape, generator=generator) >= p
+    return input * kept * (1 / (1 - p) if p < 1 else 0.0), kept
+
+
+LAYER: Table = {
+    "convolution": formula(_convolution),
+    "convolution_backward": formula(_convolution_backward, *numbered(3)),
+    "embedding": formula(_embedding),
+    "embedding_dense_backward": formula(_embedding_backward),
+    "gelu": Packet(activation.gelu),
+    "gelu_backward": derived(activation.gelu),
+    "native_dropout": formula(_dropout, *numbered(2)),
+    "native_dropout_backward": formula(lambda grad_output, mask, scale: grad_output * mask * scale),
+    "native_group_norm": formula(_group_norm, *numbered(3)),
+    "native_layer_norm": formula(_layer_norm, *numbered(3)),
+    "native_layer_norm_backward": formula(_layer_norm_backward, *numbered(3)),
+    "silu_backward": derived(activation.silu),
+    "threshold_backward": backward(lambda grad_output, self, threshold: where(self <= threshold, 0, grad_output)),
+    "_log_softmax": formula(lambda self, dim, half_to_float: softmax.log_softmax(self, dim)),
+    "_log_softmax_backward_data": formula(_log_softmax_backward),
+    "_native_batch_norm_legit": formula(_batch_norm, "out", "save_mean", "save_invstd"),
+    "_native_batch_norm_legit_no_training": formula(
+        lambda input, weight, bias, running_mean, running_var, momentum, eps: normalise.native_batch_norm(
+            input, weight, bias, running_mean, running_var, False, momentum, eps
+        )
+    ),
+    "_safe_softmax": formula(_safe_softmax),
+    "_scaled_dot_product_flash_attention_for_cpu": formula(_attention),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": formula(_attention_backward),
+    "_softmax": formula(lambda self, dim, half_to_float: softmax.softmax(self, dim)),
+    "_softmax_backward_data": backward(_softmax_backward),
+}

@@ -1,0 +1,1 @@
+"""The bridge to PyTorch: a `torch.compile` backend, and `to_torch`. Nothing else in einloom imports PyTorch."""
