@@ -2,9 +2,20 @@
 
 import numpy as np
 
-from benchmarks.cases import attention, kinds, operators, overhead, pairwise, products, sampling, sequences, training
+from benchmarks.cases import (
+    attention,
+    backend,
+    kinds,
+    operators,
+    overhead,
+    pairwise,
+    products,
+    sampling,
+    sequences,
+    training,
+)
 
 
 def all_cases(seed):
-    families = (training, products, attention, pairwise, sequences, sampling, operators, kinds, overhead)
+    families = (training, products, attention, pairwise, sequences, sampling, operators, kinds, overhead, backend)
     return [case for family in families for case in family.cases(np.random.default_rng(seed))]
