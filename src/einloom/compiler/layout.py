@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from einloom.compiler.schedule import UNROLLED_TERMS, Access, Schedule, choose_schedule, worth_copying
+from einloom.compiler.schedule import UNROLLED_TERMS, Access, Schedule, choose_schedule, is_far, worth_copying
 from einloom.compiler.stage import (
     Opaque,
     Program,
@@ -104,10 +104,7 @@ class _Layouts:
             if worth_copying(access, vector, points, schedule.lanes):
                 found[access.load] = self.copied(access, [*(axis for axis in loops if axis is not vector), vector])
             elif access in schedule.broadcast and access.is_plain and vector.extent >= 8 * schedule.lanes:
-                # A new cache line, and soon a new page, for each term; or a conversion for each.
-                far = access.step(loops[-1]) * access.load.dtype.itemsize >= 1024
-                large = access.span * access.load.dtype.itemsize > self.target.level2 // 2
-                if (far and large and loops[-1].extent >= 128) or access.load.source.dtype is not access.load.dtype:
+                if is_far(access, loops[-1], self.target) or access.load.source.dtype is not access.load.dtype:
                     found[access.load] = self.copied(access, loops, padded=True)
         return found
 

@@ -20,7 +20,7 @@ from einloom.ir.graph import Node
 from einloom.ir.index import Axis, Conditions, Index, volume
 
 SHUFFLED_STRIDE = 4  # the longest stride that wide loads and a shuffle serve better than a gather
-TRANSPOSE_COST = 0.3  # for each element
+TRANSPOSE_COST = 5  # for each vector
 UNROLLED_TERMS = 9
 
 
@@ -99,8 +99,14 @@ def worth_copying(access: Access, axis: Axis, points: int, lanes: int) -> bool:
     if access.step(axis) <= 1 or not access.copyable(axis) or access.span < 256:
         return False
     blockwise = access.is_plain and any(other.extent >= 4 for other in contiguous) and axis.extent >= 4
-    copy = access.span * (TRANSPOSE_COST if blockwise else 1.5)
+    copy = access.span * (TRANSPOSE_COST / lanes if blockwise else 1.5)
     return copy + points * 1.2 / lanes < points * _vector_cost(access, axis, lanes) / lanes
+
+
+def is_far(access: Access, term: Axis, target: Target) -> bool:
+    """Whether a broadcast load meets a new cache line, and soon a new page, for each term."""
+    size = access.load.dtype.itemsize
+    return access.step(term) * size >= 1024 and access.span * size > target.level2 // 2 and term.extent >= 128
 
 
 class _Scheduler:
@@ -196,12 +202,12 @@ class _Scheduler:
                 cycles += points * share * 1.2
             elif worth_copying(access, vector, points, lanes):
                 # The copy is a stage of its own, and a later one will probably have to turn the result back.
-                cycles += points * share * 1.2 + access.span * TRANSPOSE_COST * 2 + 500
+                cycles += points * share * 1.2 + access.span * TRANSPOSE_COST / lanes * 2 + 500
             else:
                 cycles += points * share * _vector_cost(access, vector, lanes)
 
         work = self.term_cost + self.output_cost + 2 * len(every)
-        vectors = 4 if work <= 24 else 2 if work <= 48 else 1
+        vectors = 4 if work <= 56 else 2 if work <= 200 else 1
         if stage.over and not across and length < 8 * lanes:
             # Each pass runs the whole reduction, so take as few passes as possible.
             vectors = min(range(1, vectors + 1), key=lambda count: sum(divmod(length // lanes, count)))
@@ -248,13 +254,22 @@ class _Scheduler:
     ) -> Schedule:
         assert self.stage.reduction is not None
         lanes, fields = self.lanes, len(self.stage.reduction.term)
-        (columns, peeled_columns), (rows, peeled_rows) = self.interior(vector), self.interior(row)
+        columns, peeled_columns = self.interior(vector)
         guide = max(broadcast, key=lambda access: access.span)
         over = sorted(self.stage.over, key=lambda axis: guide.step(axis) or math.inf, reverse=True)
         if over[-1].extent < 8:
             over.append(over.pop(over.index(max(reversed(over), key=lambda axis: axis.extent))))
+        # Conditions on the rows cost little if they can be tested around a long innermost loop.
+        on_rows = [each for each in self.conditions if row in each.axes]
+        around = tuple(
+            each
+            for each in self.stage.reduction.conditions
+            if each.stride(row) and each.axes.isdisjoint([vector, over[-1]]) and over[-1].extent >= 16
+        )
+        around = around if len(around) == len(on_rows) else ()
+        rows, peeled_rows = (row.extent, ()) if around else self.interior(row)
         peeled = tuple(dict.fromkeys(peeled_columns + peeled_rows))
-        work = self.term_cost + 2 * (self.masked(vector, peeled) + self.masked(row, peeled))
+        work = self.term_cost + 2 * (self.masked(vector, peeled) + self.masked(row, peeled + around))
         private = streams - len(broadcast) - len(panels)
         gathers = [access for access in panels if access.step(vector) > 1 and not access.copyable(vector)]
         panel_loads = len(panels) + sum(2 * _vector_cost(access, vector, lanes) for access in gathers)
@@ -266,33 +281,33 @@ class _Scheduler:
         def step(height: int, width: int) -> float:
             loads = (len(broadcast) + 2 * scattered) * height + panel_loads * width + private * height * width
             tile = max(work * height * width / 2, loads / 2, 4) + loads / 8 + 0.5
+            tile += bool(around) * (height * width + 12) / over[-1].extent
             return tile + (height * width * (2 + self.output_cost / 2) + 20) / self.terms
 
         def total(shape: tuple[int, int]) -> float:
             height, width = shape
-            tall, wide = rows // height, columns // (width * lanes)
+            tall, wide = rows // height if peeled_rows else -(-rows // height), columns // (width * lanes)
             short, narrow = row.extent - tall * height, -(-(vector.extent - wide * width * lanes) // lanes)
             passes, last = (narrow, 1) if peeled_columns else (narrow > 0, narrow)
             by_height = [wide * step(each, width) + passes * 1.1 * step(each, last) for each in (height, 1)]
-            return tall * by_height[0] + short * by_height[1]
+            return tall * by_height[0] + max(short, 0) * by_height[1]
 
         # Each row needs an address register, unless the rows are adjacent.
-        tallest = 12 if all(access.step(row) <= 1 for access in broadcast) else 8
+        adjacent = not around and all(access.step(row) <= 1 for access in broadcast)
         spare = self.target.registers - len(broadcast) - (work > 1)
         shapes = [
             (height, width)
             for width in range(1, 5)
-            for height in range(1, min(tallest, rows) + 1)
-            if (height * fields + len(panels)) * width <= spare and height * width * work <= 192
+            for height in range(1, min(12, rows) + 1)
+            if (height <= 8 or (adjacent and (peeled_rows or rows % height == 0)))
+            and (height * fields + len(panels)) * width <= spare and height * width * work <= 192
         ]
         height, width = min(shapes or [(1, 1)], key=total)
         cycles = total((height, width)) * self.terms * self.outputs / (vector.extent * row.extent)
-        cycles += sum(
-            access.span * (TRANSPOSE_COST if access.step(vector) > 1 else 0.05)
-            for access in panels
-            if not access.is_steady
-        )
-        cycles += sum(self.outputs * TRANSPOSE_COST for a in self.fixed if not a.repeated and a.step(vector) > 1)
+        turned = [a.span for a in panels if a.step(vector) > 1 and not a.is_steady]
+        turned += [a.span for a in broadcast if is_far(a, over[-1], self.target)]
+        turned += [self.outputs for a in self.fixed if not a.repeated and a.step(vector) > 1]
+        cycles += (sum(turned) * TRANSPOSE_COST + sum(a.span for a in panels if not a.is_steady)) / lanes
 
         others = self.by_stride(tuple(axis for axis in self.stage.axes if axis is not vector), guide)
         loops = sorted(others, key=lambda axis: not any(axis in access for access in panels))
@@ -336,6 +351,6 @@ def choose_schedule(
 
     def cycles(schedule: Schedule) -> float:
         misplaced = free and schedule.vector in stage.axes and schedule.vector is not (prefer or stage.axes[-1])
-        return schedule.cycles + misplaced * scheduler.outputs * (TRANSPOSE_COST if prefer else 0.05)
+        return schedule.cycles + misplaced * scheduler.outputs * (TRANSPOSE_COST / schedule.lanes if prefer else 0.05)
 
     return replace(min(candidates, key=cycles), accesses=(*scheduler.loads, *scheduler.stores))

@@ -19,7 +19,6 @@ from einloom.ir.index import Axis, volume
 TASK_CYCLES = 8_000  # less than this is not worth handing to another thread
 LONG_TASK_CYCLES = 400_000
 MAX_CHUNKS = 64
-BLOCK_TERMS = 1024  # a register tile adds up at most about this many terms at a time
 
 Shared = Mapping[Stage, Axis]  # one loop around a whole group: the axis that it is in each stage
 
@@ -127,7 +126,12 @@ class Tiler:
         self.parallel = [tile for tile in tiles if not tile.reduces]
         reducing = [tile for tile in tiles if tile.reduces]
         enough = 8 if len(group.stages) == 1 else math.inf  # between stages, the finest cut needs the least scratch
-        self.reducing = max(reducing, key=lambda tile: min(tile.extent // tile.least, enough), default=None)
+        self.largest = largest = max(schedule.accesses, key=lambda access: access.span)
+        self.reducing = max(
+            reducing,
+            key=lambda tile: (min(tile.extent // tile.least, enough), largest.step(tile.axes[self.lead])),
+            default=None,
+        )
         self.tiles = self.parallel + ([self.reducing] if self.reducing else [])
 
         self.passed = [Resident(nbytes(node), self.tiles) for node in group.passed]
@@ -170,19 +174,20 @@ class Tiler:
 
     def split_reduction(self, tile: Tile) -> None:
         blocked = self.schedule.panels and tile.axes[self.lead] in self.lead.over
-        if blocked and volume(self.lead.over) > 2 * BLOCK_TERMS:
+        block = self.target.level2 // 1024  # a register tile adds up at most twice this many terms at a time
+        if blocked and volume(self.lead.over) > 2 * block:
             for rows in self.parallel:  # each task packs its own panels, so it needs many rows to pay for them
                 if rows.axes[self.lead] in self.schedule.unroll and not self.in_panels(rows):
                     rows.least = min(rows.extent, 256)
-        largest = max(self.schedule.accesses, key=lambda access: access.span)
+        largest = self.largest
         steps = [largest.step(other.axes[self.lead]) for other in self.parallel]
         outermost = all(step < largest.step(tile.axes[self.lead]) for step in steps)
         outermost &= tile.axes[self.lead] in self.lead.over and largest.load.source not in self.group.passed
         chunks = self.wanted if outermost else self.wanted // min(self.available() * 2, self.wanted)
         tile.size = tile.chunk = tile.cut(1 << int(math.log2(min(chunks, self.most_chunks()))))
         terms = volume(self.lead.over) * tile.chunk // tile.extent
-        if blocked and terms > 2 * BLOCK_TERMS:
-            tile.resize(tile.cut(tile.tasks * -(-terms // BLOCK_TERMS)))
+        if blocked and terms > 2 * block:
+            tile.resize(tile.cut(tile.tasks * -(-terms // block)))
 
     def fit(self, budget: int, resident: Sequence[Resident], tiles: Sequence[Tile]) -> None:
         """Shrinks `tiles`, outermost first, until `resident` fits."""

@@ -9,7 +9,7 @@ from einloom.ir import graph
 from einloom.ir.dtype import DType
 from einloom.ir.expr import Expr
 from einloom.ir.graph import Node, Shape, Variable
-from einloom.ir.index import Axis, Conditions, Index, find_split, indices, make_axes, next_id, within
+from einloom.ir.index import Axis, Conditions, Div, Index, find_split, indices, make_axes, next_id, within
 from einloom.ir.rewrite import Rewriter, split
 
 
@@ -49,6 +49,12 @@ class Inversion:
     @property
     def over(self) -> tuple[Axis, ...]:
         return (*self.unknown, *self.overlaps)
+
+    def whole_strides(self) -> Shape:
+        """The shape, rounded up to multiples of what the solution divides its axes by."""
+        atoms = [atom for each in self.solution.values() for atom, _ in each.terms if isinstance(atom, Div)]
+        strides = [max((atom.divisor for atom in atoms if axis in atom.axes), default=1) for axis in self.cell]
+        return tuple(-(-axis.extent // stride) * stride for axis, stride in zip(self.cell, strides))
 
     def _eliminate(self, zero: Index) -> None:
         steps = {axis: step for axis in self.unknown if (step := zero.stride(axis))}
@@ -90,9 +96,15 @@ def scatter_sum(
     inversion = Inversion(axes, index, shape)
     if not inversion.solve():
         return scattered()
+    # A product is worth computing a few cells too many, so that its loops can split by the remainder of a stride.
+    whole = inversion.whole_strides() if len(ex.loads([value])) > 1 else shape
+    if whole != shape:
+        inversion = Inversion(axes, index, whole)
+        inversion.solve()
     to = Rewriter(inversion.solution)
     reached = (*inversion.conditions, *to.indices(conditions))
     gathered = graph.formula(inversion.cell, ex.reduce("sum", inversion.over, [to(value)], reached), dtype)
+    gathered = graph.formula(cell := make_axes(shape), gathered[indices(cell)], dtype)
     # The divisions of an inverted stride could not be inverted in their turn.
     divides = not all(each.is_affine for each in inversion.solution.values())
     return Variable(gathered, scattered(), graph.TWIN) if divides and dtype.is_floating_point else gathered

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from einloom.compiler.kernel import Kernel, Level, Nest, Param, Pointer, Routine, Span
 from einloom.compiler.lower.halves import convert
-from einloom.compiler.lower.point import Frame, Point
+from einloom.compiler.lower.interleave import interleaved
+from einloom.compiler.lower.point import Frame, Point, Row
 from einloom.compiler.lower.reduce import Reducer, bounds, tail_mask
 from einloom.compiler.lower.select import Selector
 from einloom.ir import expr as ex
@@ -59,6 +60,8 @@ class _NestEmitter:
 
         if nest.transposed and level.unroll > 1:
             self.block_rows(depth, points[0], extent)
+        elif nest.tiled and level.unroll > 1 and axis is not nest.vector and not peeled:
+            self.tile_rows(depth, points[0], varying | {axis})
         elif level.last:
             with builder.loop(0, extent - (width - 1), width) as loop:
                 if level.interior:
@@ -97,6 +100,21 @@ class _NestEmitter:
                 position.set(loop.end + lanes)
                 repeat.again = loop.end + lanes < extent
 
+    def tile_rows(self, depth: int, point: Point, varying: frozenset[Axis]) -> None:
+        """The rows of a register tile. A short last tile repeats its last row, and does not store the repeats."""
+        level = self.nest.loops[depth]
+        extent = point.first(level.extent)
+        with self.builder.loop(0, extent, level.unroll) as loop:
+            rows = []
+            for offset in range(level.unroll):
+                row = Row(level, loop.counter, offset)
+                if offset and level.edges:
+                    row = replace(row, present=loop.counter + offset < extent)
+                    rows.append(replace(point.moved(level.axis, (loop.counter + offset).minimum(extent - 1)), row=row))
+                else:
+                    rows.append(replace(point.moved(level.axis, loop.counter, offset), row=row))
+            self.descend(depth + 1, rows, varying)
+
     def worst_case(self, condition: Index, level: Level, points: list[Point]) -> tuple[int, Value]:
         """The scale of a level's axis in a condition, and the least that the other terms can add."""
         point, rest = points[0], condition.without(level.axis)
@@ -115,8 +133,12 @@ class _NestEmitter:
                     self.builder.effect("prefetch", [point.address(place)])
             for point, state in zip(points, Reducer(self.nest, self.reduction, points, varying).run()):
                 point.values.update(zip(self.reduction.fields, state))
-        for point in points:
-            point.store(self.nest.stores)
+        for point in points if self.nest.tiled else interleaved(self.builder, points):
+            if point.row and point.row.present:
+                with self.builder.when(point.row.present):
+                    point.store(self.nest.stores)
+            else:
+                point.store(self.nest.stores)
 
     def block_rows(self, depth: int, point: Point, extent: Value) -> None:
         """The rows of a transposition, a block at a time. `self.rows` counts those of a last, short block."""

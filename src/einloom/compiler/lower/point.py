@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from einloom.compiler.kernel import Kernel, Param, Pointer, Scaled
+from einloom.compiler.kernel import Kernel, Level, Param, Pointer, Scaled
 from einloom.compiler.lower.halves import convert
 from einloom.compiler.lower.maths import FUNCTIONS
 from einloom.compiler.schedule import SHUFFLED_STRIDE
@@ -48,6 +48,16 @@ def both(first: Value | None, second: Value | None) -> Value | None:
     return first & second if first and second else first or second
 
 
+@dataclass(frozen=True)
+class Row:
+    """The row `offset` of the register tile that starts at `corner`. It may not be `present` in the last tile."""
+
+    level: Level
+    corner: Value
+    offset: int
+    present: Value | None = None
+
+
 @dataclass
 class Point:
     """Each axis is `at` a value plus a constant. Lanes count along `vector`; `tail` masks those past its end.
@@ -65,6 +75,7 @@ class Point:
     proved: frozenset[Index] = frozenset()
     refuted: frozenset[Index] = frozenset()
     values: dict[Expr, Value] = field(default_factory=dict)
+    row: Row | None = None
 
     def moved(self, axis: Axis, base: Value, offset: int = 0) -> Point:
         return replace(self, at={**self.at, axis: (base, offset)}, values={})

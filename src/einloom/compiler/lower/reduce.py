@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import reduce
 
 from einloom.compiler.kernel import Level, Nest
+from einloom.compiler.lower.interleave import interleaved
 from einloom.compiler.lower.point import Point, both, floor_divide
 from einloom.ir.dtype import bool_, float64, int32
 from einloom.ir.expr import Apply, Reduce, walk
@@ -56,13 +57,17 @@ class Reducer:
         self.append = (nest.in_order and REDUCTIONS[reduction.op].append) or self.merge
         self.across = nest.vector in reduction.over
         self.limits: dict[Axis, list[Index]] = {level.axis: [] for level in nest.over}
-        self.predicates = []
+        self.predicates: list[Index] = []
+        self.row_limits: list[Index] = []
+        row = points[0].row
         for condition in reduction.conditions:
             if condition in points[0].proved:
                 continue
             axis = next((level.axis for level in reversed(nest.over) if level.axis in condition.axes), None)
             if axis and condition.stride(axis) and condition.axes.isdisjoint(varying):
                 self.limits[axis].append(condition)
+            elif row and condition.stride(row.level.axis) and condition.axes.isdisjoint([nest.vector, nest.over[-1].axis]):
+                self.row_limits.append(condition)
             else:
                 self.predicates.append(condition)
         copies = nest.over[-1].unroll if self.across else 1
@@ -112,7 +117,28 @@ class Reducer:
     def descend(self, depth: int, points: list[Point]) -> None:
         if depth == len(self.nest.over):
             self.accumulate(points, 0)
-            return
+        elif depth == len(self.nest.over) - 1 and self.row_limits:
+            self.within_rows(depth, points)
+        else:
+            self.reduce_along(depth, points)
+
+    def within_rows(self, depth: int, points: list[Point]) -> None:
+        """Runs the innermost loop with no test in it, where some rows of a tile may be left out, as at the border of
+        a convolution. Those rows repeat the work of one that is not, and then get their old state back."""
+        first, rows = points[0], [point.row for point in points if point.row]
+        level, corner = rows[0].level, rows[0].corner
+        limits = [(each.stride(level.axis) or 0, first.first(each.without(level.axis))) for each in self.row_limits]
+        start, stop = bounds(first, level, limits)
+        with self.builder.when(start.maximum(corner) < stop.minimum(corner + level.unroll)):
+            places = [(corner + row.offset).maximum(start).minimum(stop - 1) for row in rows]
+            before = [[variable.get() for variable in copies[0]] for copies in self.accumulators]
+            self.reduce_along(depth, [point.moved(level.axis, place) for point, place in zip(points, places)])
+            with self.builder.when((corner < start) | (corner + level.unroll > stop)):
+                for row, place, copies, state in zip(rows, places, self.accumulators, before):
+                    for variable, old in zip(copies[0], state):
+                        variable.set(place.eq(corner + row.offset).where(variable.get(), old))
+
+    def reduce_along(self, depth: int, points: list[Point]) -> None:
         level, builder, first = self.nest.over[depth], self.builder, points[0]
         limits = [
             (each.stride(level.axis) or 0, first.first(each.without(level.axis))) for each in self.limits[level.axis]
@@ -138,7 +164,7 @@ class Reducer:
             points = [replace(point, vector=axis, lanes=lanes) for point in points]
             width = lanes * level.unroll
             with builder.loop(start, stop - (width - 1), width, guarded) as loop:
-                for copy in range(level.unroll):
+                for copy in interleaved(builder, range(level.unroll)):
                     self.accumulate([point.moved(axis, loop.counter, copy * lanes) for point in points], copy)
             with builder.loop(loop.end, stop, lanes, guarded) as loop:
                 tail = tail_mask(points[0], stop - loop.counter)
@@ -166,7 +192,8 @@ class Reducer:
         fused = reduction.op == "sum" and term.dtype.is_floating_point and isinstance(term, Apply) and term.op == "mul"
         unchecked: list[Value] = []
         ordered: list[Value] = []
-        for point, copies in zip(points, self.accumulators):
+        pairs = zip(points, self.accumulators)
+        for point, copies in pairs if self.nest.tiled else interleaved(self.builder, pairs):
             test = point.holds(self.predicates)
             inside, old = point.under(test), tuple(variable.get() for variable in copies[copy])
             new: State
