@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 import torch
+import torch
 from checks import assert_close, script
 
 import einloom as el
@@ -127,3 +128,16 @@ def test_explain_shows_labels():
     plan = el.explain(lambda x: el.label(x * 2, "doubled").sum(), el.label(el.zeros(3), "input"))
     assert "'doubled': float32[3]" in repr(plan) and "'input'" in repr(plan)
     assert "doubled" not in plan.kernels[0].llvm
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_wide_convolutions_leave_out_their_borders(seed):
+    rng = np.random.default_rng(seed)
+    side, channels, filters, kernel, stride, dilation = map(int, rng.integers([5, 16, 9, 2, 1, 1], [16, 40, 40, 4, 4, 3]))
+    x = rng.integers(-2, 3, (seed % 2 + 1, channels, side, side + 1)).astype(np.float32)
+    w = rng.integers(1, 3, (filters, channels, kernel, kernel)).astype(np.float32)
+    x[0, 0, 0, 0] = np.inf  # it must reach only the windows that hold it
+    for name, weight in (("conv2d", w), ("conv_transpose2d", w.swapaxes(0, 1))):
+        options = {"stride": stride, "padding": int(rng.integers(kernel + 1)), "dilation": dilation}
+        wanted = getattr(torch, name)(torch.tensor(x), torch.tensor(weight), **options)
+        np.testing.assert_array_equal(getattr(F, name)(x, weight, **options), wanted)

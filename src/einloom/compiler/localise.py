@@ -237,31 +237,30 @@ class _Localiser:
         assert reduction is not None
         loops = self.group.schedules[whole].loops
         state = piece = tuple(to(part) for part in reduction.fields)
-        carried = []
-        if cut.stepped:
-            axes = [local[axis] for axis in loops]
-            place = weighted(indices(axes), row_major([axis.extent for axis in axes]))
-            memories = [self.tiled.new_scratch(volume(axes), part) for part in piece]
-            started = (cut.before.index - 1,)
-            so_far = tuple(
-                ex.holds(started).where(ex.guard(started, memory[[place]]), neutral)
-                for memory, neutral in zip(memories, ex.neutral(reduction.op, piece))
-            )
-            state = REDUCTIONS[reduction.op].merge(so_far, piece)
-            carried = [store(memory, [place], part, (cut.after.index - 1,)) for memory, part in zip(memories, state)]
-        last = (-cut.after.index,) if cut.stepped else ()
-        if cut.tile.tasks == 1:
-            finish = Rewriter(known=dict(zip(piece, state)))
-            stores = [store(each.target, each.index, finish(each.value), last) for each in made.stores]
-        else:
+        if cut.tile.tasks > 1:  # each chunk keeps its state in its own part of a buffer, for a later stage to merge
             chunk = Axis(next_id(whole.axes + whole.over), cut.tile.tasks)
             chunks = [new_buffer([chunk.extent, *(axis.extent for axis in loops)], part.dtype) for part in piece]
-            places = [to(buffer[indices([cut.number, *loops])]) for buffer in chunks]
-            stores = [store(p.source, p.index, part, last) for p, part in zip(places, state) if isinstance(p, Load)]
+            homes = [to(buffer[indices([cut.number, *loops])]) for buffer in chunks]
             term = [buffer[indices([chunk, *loops])] for buffer in chunks]
             merged = {part: ex.reduce(part.op, [chunk], term, (), part.field) for part in reduction.fields}
             self.tiled.finish.append(whole.rewritten(Rewriter(known=dict(merged.items()))))
-        return Stage(made.axes, (*carried, *stores))
+        else:
+            axes = [local[axis] for axis in loops]
+            place = weighted(indices(axes), row_major([axis.extent for axis in axes]))
+            homes = [self.tiled.new_scratch(volume(axes), part)[[place]] for part in piece if cut.stepped]
+        if cut.stepped:
+            started = (cut.before.index - 1,)
+            so_far = tuple(
+                ex.holds(started).where(ex.guard(started, home), neutral)
+                for home, neutral in zip(homes, ex.neutral(reduction.op, piece))
+            )
+            state = REDUCTIONS[reduction.op].merge(so_far, piece)
+        unfinished = (cut.after.index - 1,) if cut.tile.tasks == 1 else ()
+        stores = [store(at.source, at.index, part, unfinished) for at, part in zip(homes, state) if isinstance(at, Load)]
+        if cut.tile.tasks == 1:
+            finish, last = Rewriter(known=dict(zip(piece, state))), (-cut.after.index,) if cut.stepped else ()
+            stores += [store(each.target, each.index, finish(each.value), last) for each in made.stores]
+        return Stage(made.axes, tuple(stores))
 
 
 class _Shifter(Rewriter):

@@ -196,7 +196,8 @@ class Tiler:
             if whole > budget and share:
                 room = max(budget - (whole - share), share * tile.least / tile.size)
                 largest = max(int(tile.size * room / share) // tile.multiple * tile.multiple, tile.least)
-                tile.resize(tile.cut(tile.extent / largest))
+                size = tile.cut(tile.extent / largest)
+                tile.resize(min(size, -(-largest // tile.multiple) * tile.multiple) if tile.reduces else size)
 
     def spread(self) -> None:
         order = list(self.parallel)

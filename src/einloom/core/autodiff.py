@@ -53,7 +53,7 @@ class _Variables:
 
     def stand_in(self, place: int, leaf: Any) -> Any:
         if isinstance(leaf, Parameterised):
-            for _, parameter in leaf.named_parameters():
+            for _, parameter in leaf.trained_parameters():
                 self.undo.enter_context(opened.when_closed(parameter, functools.partial(self.mark, place, parameter)))
         if leaf is None or isinstance(leaf, Parameterised):
             return leaf

@@ -121,9 +121,18 @@ def erf(target: Target, x: Value) -> Value:
 
 
 def normal_cdf(target: Target, x: Value) -> Value:
-    t = 4 / (abs(x) + 4)
-    tail = t * _polynomial(t - 0.5, fit.NORMAL[x.dtype.bits]) * exp(target, x * x * -0.5)
-    return (x < 0).where(tail, 1 - tail)
+    bits, square, t = x.dtype.bits, x * x, 4 / (abs(x) + 4)
+    # The exponential cannot overflow and NaN shows in `t`, so its power of two can go straight into its exponent.
+    # It is raised by 2**64 to stay normal, and the polynomial is lowered to match.
+    limit, (high, low) = 210 if bits == 32 else 1492, _LN2_PIECES[bits]
+    argument = (square < limit).where(square, limit) * -0.5
+    magic = 1.5 * 2.0 ** _MANTISSA[bits] + 64
+    shifted = argument.muladd(1 / math.log(2), magic)
+    r = (shifted - magic).muladd(-low, (shifted - magic).muladd(-high, argument))
+    unscaled = _polynomial(r, [*fit.EXP[bits], 1, 1]).bitcast(SIGNED[bits])
+    raised = (unscaled + (shifted.bitcast(SIGNED[bits]) << _MANTISSA[bits])).bitcast(x.dtype)
+    tail = t * _polynomial(t - 0.5, [each * 2.0**-64 for each in fit.NORMAL[bits]]) * raised
+    return (x.bitcast(SIGNED[bits]) < 0).where(tail, 1 - tail)
 
 
 def _decompose(x: Value) -> tuple[Value, Value]:

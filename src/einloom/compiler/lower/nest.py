@@ -176,7 +176,7 @@ class _NestEmitter:
             address = first.moved(row, first.at[row][0], offset).address(store.place)
             stored = convert(vector, store.target.dtype, first.frame.kernel.target)
             with builder.when(rows > offset if rows else True):
-                builder.store(address, stored, first.tail)
+                first.write(address, stored)
 
 
 def _emit(nest: Nest, origin: Point) -> None:

@@ -243,8 +243,26 @@ class Point:
             step, address = self.lane_step(store.index[0]), self.address(store.place)
             if step not in (1, None) and self.lanes > 1:
                 address = address.offset(self.lane_numbers(step, int64), value.dtype)
-            if test and test.lanes == 1:
-                with builder.when(test):
-                    builder.store(address, value, self.tail)
-            else:
+            if test and test.lanes > 1:
                 builder.store(address, value, both(self.tail, test))
+            elif test:
+                with builder.when(test):
+                    self.write(address, value)
+            else:
+                self.write(address, value)
+
+    def write(self, address: Value, value: Value) -> None:
+        """Stores the lanes up to the tail. Without mask registers, a few plain stores beat a masked one."""
+        builder = self.frame.builder
+        if not self.tail or address.lanes > 1 or self.frame.kernel.target.vector_bytes == 64:
+            builder.store(address, value, self.tail)
+            return
+        count = (~self.tail.lane_bits()).apply("trailing_zeros")
+        with builder.when(count.eq(value.lanes)):
+            builder.store(address, value)
+        with builder.when(count < value.lanes, sealed=False):
+            while half := value.lanes // 2:
+                low, high = (value.shuffle(value, range(at, at + half)) for at in (0, half))
+                with builder.when((count & half).ne(0)):
+                    builder.store(address, low)
+                address, value = address.offset(count & half, value.dtype), (count & half).ne(0).where(high, low)
