@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from einloom.compiler.kernel import Kernel, Routine
 from einloom.compiler.lower.nest import lower
 from einloom.ir.loops import Builder
 
-MAX_ENTRIES = 20_000  # about 200 MB; past it, the oldest quarter goes
+MAX_BYTES = 256 << 20  # past it, the oldest entries go until a quarter of it is free
 
 # llvmlite has one global lock, and a child that is forked while another thread holds it would hang.
 compiling = threading.RLock()
@@ -28,6 +29,7 @@ os.register_at_fork(before=compiling.acquire, after_in_parent=compiling.release,
 
 _addresses: dict[Kernel, int] = {}
 _libraries: list[Any] = []
+_names = count()  # LLVM remembers the name of a library whose linking was interrupted
 _counts = {"compiled": 0, "loaded": 0}
 
 
@@ -45,15 +47,19 @@ def cache_folder() -> Path:
     return Path(os.environ.get("EINLOOM_CACHE_DIR") or platformdirs.user_cache_dir("einloom"))
 
 
+def _compiler_source() -> str:
+    layers = [Path(__file__).parent.parent / layer for layer in ("ir", "compiler", "codegen", "runtime")]
+    sources = [path.read_bytes() for layer in layers for path in sorted(layer.rglob("*.py"))]
+    return hashlib.sha256(b"".join(sources)).hexdigest()
+
+
+_SOURCE = _compiler_source()  # read now: by the first compile, an upgrade may have replaced the files
+
+
 @cache
-def _fingerprint() -> bytes:
+def _fingerprint() -> str:
     """Identifies everything besides a kernel's description that its code depends on."""
-    package = Path(__file__).parent.parent
-    digest = hashlib.sha256(f"{llvm().llvm_version_info} {host_target()}".encode())
-    for layer in ("ir", "compiler", "codegen", "runtime"):
-        for path in sorted((package / layer).rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.digest()
+    return f"{_SOURCE} {llvm().llvm_version_info} {host_target()}"
 
 
 @cache
@@ -83,27 +89,45 @@ def _write(path: Path, code: bytes) -> None:
             file.write(_checksum(path, code) + code)
             file.flush()
             os.replace(file.name, path)
-    with suppress(OSError):
-        if path.name.startswith("00") and len(entries := list(path.parent.glob("*.kernel"))) > MAX_ENTRIES:
-            for entry in sorted(entries, key=os.path.getmtime)[: len(entries) - MAX_ENTRIES * 3 // 4]:
-                entry.unlink()
+    # Listing the folder is slow, so it happens about once for each 64th of the limit that is written, by any process.
+    if int(path.stem, 16) % MAX_BYTES < 64 * len(code):
+        _trim(path.parent)
+
+
+def _trim(folder: Path) -> None:
+    entries = []
+    for path in folder.glob("*.kernel"):
+        with suppress(OSError):
+            entries.append(((status := path.stat()).st_mtime, status.st_size, path))
+    total = sum(size for _, size, _ in entries)
+    for _, size, path in sorted(entries) if total > MAX_BYTES else []:
+        if total > MAX_BYTES * 3 // 4:
+            with suppress(OSError):
+                path.unlink()
+        total -= size
+
+
+def cached_code(key: str, make: Callable[[], bytes]) -> tuple[bytes, bool]:
+    """The code that `make` gives, and whether it came from disk."""
+    with compiling:
+        path = cache_folder() / f"{hashlib.sha256((_fingerprint() + key).encode()).hexdigest()}.kernel"
+        if (code := _read(path)) is not None:
+            return code, True
+        _write(path, code := make())
+        return code, False
 
 
 def link(key: str, build: Callable[[], Sequence[Builder]], symbols: Sequence[str]) -> tuple[list[int], bool]:
     """The addresses of `symbols` in the functions that `build` writes, and whether they came from disk."""
     with compiling:
-        path = cache_folder() / f"{hashlib.sha256(_fingerprint() + key.encode()).hexdigest()}.kernel"
-        code = stored = _read(path)
-        if code is None:
-            code = object_code(print_module(build(), host_target()), host_target())
-            _write(path, code)
+        code, loaded = cached_code(key, lambda: object_code(print_module(build(), host_target()), host_target()))
         linker = llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
         for symbol in symbols:
             linker.export_symbol(symbol)
-        library = linker.link(_jit(), f"library{len(_libraries)}")
+        library = linker.link(_jit(), f"library{next(_names)}")
         library.detach()  # never unloaded: a worker may still be inside it when the interpreter exits
         _libraries.append(library)
-        return [library[symbol] for symbol in symbols], stored is not None
+        return [library[symbol] for symbol in symbols], loaded
 
 
 def kernel_address(kernel: Kernel) -> int:

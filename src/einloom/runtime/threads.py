@@ -6,6 +6,7 @@ import ctypes
 import math
 import operator
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -28,15 +29,26 @@ POOL_ADDRESS = (_malloc(_WORDS + 16, 8) + 127) & -128
 _pool = np.ctypeslib.as_array((ctypes.c_int64 * _WORDS).from_address(POOL_ADDRESS))
 
 
-def _available_cpus() -> int:
+def _quotas(root: Path) -> Iterator[int]:
+    """The CPU limits of this process's control groups and of those above them, in version 1 or 2."""
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+            for level in (Path(group), *Path(group).parents):
+                folder = root / f"sys/fs/cgroup/{controllers}{level}"
+                with suppress(OSError, ValueError):  # "max" and -1 mean that there is none
+                    quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
+                    if quota > 0:
+                        yield math.ceil(quota / period)
+
+
+def available_cpus(root: Path = Path("/")) -> int:
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # a container's quota; "max" means none
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        count = min(count, math.ceil(quota / period))
-    return min(count, pool.MAX_THREADS)
+    return min(count, pool.MAX_THREADS, *_quotas(root))
 
 
-wanted = _available_cpus()
+wanted = available_cpus()
 _in_use = False
 
 
