@@ -6,7 +6,6 @@ import re
 import numpy as np
 import pytest
 import torch
-import torch
 from checks import assert_close, script
 
 import einloom as el
@@ -133,7 +132,9 @@ def test_explain_shows_labels():
 @pytest.mark.parametrize("seed", range(6))
 def test_wide_convolutions_leave_out_their_borders(seed):
     rng = np.random.default_rng(seed)
-    side, channels, filters, kernel, stride, dilation = map(int, rng.integers([5, 16, 9, 2, 1, 1], [16, 40, 40, 4, 4, 3]))
+    side, channels, filters, kernel, stride, dilation = map(
+        int, rng.integers([5, 16, 9, 2, 1, 1], [16, 40, 40, 4, 4, 3])
+    )
     x = rng.integers(-2, 3, (seed % 2 + 1, channels, side, side + 1)).astype(np.float32)
     w = rng.integers(1, 3, (filters, channels, kernel, kernel)).astype(np.float32)
     x[0, 0, 0, 0] = np.inf  # it must reach only the windows that hold it

@@ -256,7 +256,9 @@ class _Localiser:
             )
             state = REDUCTIONS[reduction.op].merge(so_far, piece)
         unfinished = (cut.after.index - 1,) if cut.tile.tasks == 1 else ()
-        stores = [store(at.source, at.index, part, unfinished) for at, part in zip(homes, state) if isinstance(at, Load)]
+        stores = [
+            store(at.source, at.index, part, unfinished) for at, part in zip(homes, state) if isinstance(at, Load)
+        ]
         if cut.tile.tasks == 1:
             finish, last = Rewriter(known=dict(zip(piece, state))), (-cut.after.index,) if cut.stepped else ()
             stores += [store(each.target, each.index, finish(each.value), last) for each in made.stores]

@@ -300,7 +300,8 @@ class _Scheduler:
             for width in range(1, 5)
             for height in range(1, min(12, rows) + 1)
             if (height <= 8 or (adjacent and (peeled_rows or rows % height == 0)))
-            and (height * fields + len(panels)) * width <= spare and height * width * work <= 192
+            and (height * fields + len(panels)) * width <= spare
+            and height * width * work <= 192
         ]
         height, width = min(shapes or [(1, 1)], key=total)
         cycles = total((height, width)) * self.terms * self.outputs / (vector.extent * row.extent)

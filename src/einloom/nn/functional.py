@@ -29,6 +29,7 @@ from einloom.ops.activation import (
     threshold,
 )
 from einloom.ops.conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
+from einloom.ops.decoding import cached_attention
 from einloom.ops.dropout import alpha_dropout, dropout, dropout1d, dropout2d, dropout3d
 from einloom.ops.gather import embedding
 from einloom.ops.interpolate import interpolate
@@ -93,7 +94,8 @@ from einloom.ops.softmax import log_softmax, scaled_dot_product_attention, softm
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",
     "adaptive_max_pool3d", "alpha_dropout", "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_norm", "bilinear",
-    "binary_cross_entropy", "binary_cross_entropy_with_logits", "celu", "celu_", "channel_shuffle", "conv1d", "conv2d",
+    "binary_cross_entropy", "binary_cross_entropy_with_logits", "cached_attention",
+    "celu", "celu_", "channel_shuffle", "conv1d", "conv2d",
     "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "cosine_embedding_loss", "cosine_similarity",
     "cross_entropy", "dropout", "dropout1d", "dropout2d", "dropout3d", "elu", "elu_", "embedding",
     "fractional_max_pool2d", "fractional_max_pool3d", "gaussian_nll_loss", "gelu", "glu", "group_norm", "hardshrink",

@@ -66,7 +66,11 @@ class Reducer:
             axis = next((level.axis for level in reversed(nest.over) if level.axis in condition.axes), None)
             if axis and condition.stride(axis) and condition.axes.isdisjoint(varying):
                 self.limits[axis].append(condition)
-            elif row and condition.stride(row.level.axis) and condition.axes.isdisjoint([nest.vector, nest.over[-1].axis]):
+            elif (
+                row
+                and condition.stride(row.level.axis)
+                and condition.axes.isdisjoint([nest.vector, nest.over[-1].axis])
+            ):
                 self.row_limits.append(condition)
             else:
                 self.predicates.append(condition)
