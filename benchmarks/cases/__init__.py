@@ -5,7 +5,9 @@ import numpy as np
 from benchmarks.cases import (
     attention,
     backend,
+    checkpoints,
     kinds,
+    models,
     operators,
     overhead,
     pairwise,
@@ -18,4 +20,5 @@ from benchmarks.cases import (
 
 def all_cases(seed):
     families = (training, products, attention, pairwise, sequences, sampling, operators, kinds, overhead, backend)
+    families += (models, checkpoints)
     return [case for family in families for case in family.cases(np.random.default_rng(seed))]
