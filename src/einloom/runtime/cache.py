@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import os
 import tempfile
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 
 import platformdirs
 
+from einloom.codegen.lock import compiling
 from einloom.codegen.machine import host_target, llvm, object_code
 from einloom.codegen.printer import print_module
 from einloom.compiler.kernel import Kernel, Routine
@@ -22,10 +22,6 @@ from einloom.compiler.lower.nest import lower
 from einloom.ir.loops import Builder
 
 MAX_BYTES = 256 << 20  # past it, the oldest entries go until a quarter of it is free
-
-# llvmlite has one global lock, and a child that is forked while another thread holds it would hang.
-compiling = threading.RLock()
-os.register_at_fork(before=compiling.acquire, after_in_parent=compiling.release, after_in_child=compiling.release)
 
 _addresses: dict[Kernel, int] = {}
 _libraries: list[Any] = []

@@ -13,8 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
+from einloom.codegen.lock import compiling
 from einloom.runtime import pool, runner
-from einloom.runtime.cache import compiling, link
+from einloom.runtime.cache import link
 
 _malloc = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(("PyMem_RawCalloc", ctypes.pythonapi))
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
