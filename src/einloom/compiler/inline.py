@@ -82,7 +82,8 @@ def _worth_inlining(node: Formula, uses: Sequence[_Use], weight: int, depth: int
     light = len(large) == 1 and not is_reduction(large[0]) and large[0].dtype.itemsize <= node.dtype.itemsize
     if light and not reused and len(uses) <= 4 and ex.cost([node.expr]) <= 3 and depth <= 12:
         return True  # reading its one large source again is cheaper than storing it
-    return sum(use.count for use in uses) <= node.size or (not reused and node.size >= EXPANSION * weight)
+    slack = 1.25 if ex.cost([node.expr]) <= 8 else 1  # a little of it twice is cheaper than storing all of it
+    return sum(use.count for use in uses) <= slack * node.size or (not reused and node.size >= EXPANSION * weight)
 
 
 def _choose_stored(order: list[Node], pinned: set[Node]) -> set[Node]:

@@ -125,7 +125,7 @@ class _Layouts:
             vector = schedule.vector
             if each.target not in self.pinned:
                 self.strides[each.target] = dense_strides(each.target.shape, _order(each.index, schedule.loops))
-            elif step.updates or step.is_copy or vector is None or vector in step.over:
+            elif step.updates or step.is_copy or schedule.woven or vector is None or vector in step.over:
                 continue
             elif worth_copying(access, vector, access.span, schedule.lanes):
                 staging = new_buffer([axis.extent for axis in schedule.loops], each.value.dtype)

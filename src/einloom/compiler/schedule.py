@@ -66,7 +66,8 @@ class Schedule:
     """`unroll` counts vectors for the `vector` axis, and rows for any other.
 
     `peeled` conditions are left out of the loop's interior. In a register tile, `panels` are the loads that the
-    rows share. A `transposed` stage copies square blocks through registers.
+    rows share. A `transposed` stage copies square blocks through registers, and a `woven` one shuffles
+    its unrolled rows together.
     """
 
     cycles: float
@@ -80,6 +81,7 @@ class Schedule:
     broadcast: tuple[Access, ...] = ()
     transposed: bool = False
     accesses: tuple[Access, ...] = ()
+    woven: bool = False
 
     def width(self, axis: Axis) -> int:
         """How many positions of `axis` one pass of the loop covers."""
@@ -179,6 +181,14 @@ class _Scheduler:
 
         return sorted(axes, key=reach, reverse=True)
 
+    def woven(self, vector: Axis) -> Axis | None:
+        """A short axis that fills the gaps in strided stores. Unrolled, its vectors are shuffled into plain ones."""
+        if self.free or self.stage.over or any(each.accumulate or each.conditions for each in self.stage.stores):
+            return None
+        short = [axis for axis in self.stage.axes if axis.extent <= SHUFFLED_STRIDE and axis not in self.stage.ordered]
+        fits = (a for a in short if all((s.address.stride(a), s.address.stride(vector)) == (1, a.extent) for s in self.stores))
+        return next(fits, None)
+
     def plain(self, vector: Axis | None) -> Schedule:
         stage, lanes = self.stage, self.lanes if vector else 1
         loops = [axis for axis in self.by_stride(stage.axes, self.largest) if axis is not vector]
@@ -188,7 +198,7 @@ class _Scheduler:
             cycles = self.outputs * (1 + self.output_cost / 2 + self.terms * (self.term_cost / 2 + 2 * bool(over)))
             return Schedule(cycles + sum(map(self.points, every)) / 2, tuple(loops), tuple(over))
 
-        across = vector in stage.over
+        across, woven = vector in stage.over, self.woven(vector)
         run = self.terms if across and stage.is_ragged else self.run(vector)
         share = -(-run // lanes) / run  # vector steps for each point
         length, peeled = (run, ()) if across else self.interior(vector)
@@ -200,6 +210,8 @@ class _Scheduler:
                 cycles += points
             elif access.is_store and self.free:
                 cycles += points * share * 1.2
+            elif access.is_store and woven:
+                cycles += points * share * 2.5
             elif worth_copying(access, vector, points, lanes):
                 # The copy is a stage of its own, and a later one will probably have to turn the result back.
                 cycles += points * share * 1.2 + access.span * TRANSPOSE_COST / lanes * 2 + 500
@@ -216,6 +228,8 @@ class _Scheduler:
         if shared and work <= 24 and self.terms > UNROLLED_TERMS and not self.masked(shared[-1], ()):
             # Rows that share a load, as in a matrix-vector product.
             unroll = {vector: min(vectors, self.target.registers // 16), shared[-1]: min(4, shared[-1].extent)}
+        elif woven:
+            unroll = {vector: 1, woven: woven.extent}
         elif not stage.over:
             # Short axes that most of the arithmetic does not depend on, such as the words of a random block.
             for axis in reversed(loops):
@@ -223,7 +237,7 @@ class _Scheduler:
                 if math.prod(unroll.values()) * axis.extent <= 8 and ex.cost(common) > max(self.output_cost / 2, 40):
                     unroll[axis] = axis.extent
         (over if across else loops).append(vector)
-        return Schedule(cycles, tuple(loops), tuple(over), vector, lanes, unroll, peeled)
+        return Schedule(cycles, tuple(loops), tuple(over), vector, lanes, unroll, peeled, woven=bool(woven))
 
     def transposition(self) -> Iterator[Schedule]:
         if not self.stage.is_copy or self.free or len(self.loads) != 1:

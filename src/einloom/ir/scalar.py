@@ -123,10 +123,11 @@ OPS: dict[str, ScalarOp] = {
     "erf": ScalarOp(
         _each(math.erf), lambda t, out, x: (t * (-x * x).apply("exp") * (2 / math.sqrt(math.pi)),), cost=40
     ),
-    "normal_cdf": ScalarOp(
-        _each(lambda x: math.erfc(-x * math.sqrt(0.5)) / 2),
-        lambda t, out, x: (t * ((x * x * -0.5).apply("exp") * (2 * math.pi) ** -0.5),),
-        cost=30,
+    "normal_pdf": ScalarOp(
+        lambda x: np.exp(x * x / -2) / math.sqrt(2 * math.pi), lambda t, out, x: (-t * x * out,), cost=14
+    ),
+    "normal_tail": ScalarOp(  # the normal distribution function, only up to 0
+        _each(lambda x: math.erfc(-x * math.sqrt(0.5)) / 2), lambda t, out, x: (t * x.apply("normal_pdf"),), cost=28
     ),
     "pow": ScalarOp(np.power, _pow, cost=120),
     # One word of the block for four words of key and four of counter. The four share their rounds.

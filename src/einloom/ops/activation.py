@@ -178,7 +178,7 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
 
     def gate(x: Expr) -> Expr:
         if approximate == "none":
-            return x.apply("normal_cdf")
+            return x.apply("normal_tail")
         return _logistic_tail(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
 
     return elementwise(lambda x: _gated(x, gate), input, promote=floating)

@@ -29,6 +29,11 @@ class Taps(NamedTuple):
     sources: Array
     weights: Array
 
+    def repeats(self, size: int) -> bool:
+        """Whether it only repeats each of `size` elements equally often, which needs no table."""
+        wanted = np.arange(size).repeat(self.sources.shape[1] // max(size, 1))[None]
+        return bool(size and np.array_equal(self.sources, wanted) and np.all(self.weights == 1))
+
     def transposed(self, size: int) -> Taps:
         """The taps that take a gradient back to an input of `size`."""
         tap, target = np.nonzero(self.weights)
@@ -58,6 +63,8 @@ def _along(source: Node, dim: int, taps: Taps) -> Node:
         return [index if axis.id == dim else axis.index for axis in axes]
 
     *axes, tap = make_axes([*source.shape[:dim], count, *source.shape[dim + 1 :], len(taps.sources)])
+    if taps.repeats(size):
+        return graph.formula(axes, source[but(axes, axes[dim].index // (count // size))], source.dtype)
     _, term = _tapped(taps, tap, axes[dim], size, lambda other: source[but(axes, other)])
     value = graph.formula(axes, ex.reduce("sum", [tap], [term]), source.dtype)
     if not source.dtype.is_floating_point:

@@ -152,7 +152,12 @@ def log10(input: Operand) -> Tensor:
 @pointwise_operator
 def erfc(input: Operand) -> Tensor:
     """`1 - erf(input)`, accurate far to the right."""
-    return _wide(lambda x: (x * -math.sqrt(2)).apply("normal_cdf") * 2, input)
+
+    def formula(x: Expr) -> Expr:
+        tail = ((x < 0).where(x, -x) * math.sqrt(2)).apply("normal_tail") * 2
+        return (x < 0).where(2 - tail, tail)
+
+    return _wide(formula, input)
 
 
 @pointwise_operator

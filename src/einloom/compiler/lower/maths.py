@@ -120,19 +120,25 @@ def erf(target: Target, x: Value) -> Value:
     return (abs(x) < 1).where(small, large.apply("copysign", x))
 
 
-def normal_cdf(target: Target, x: Value) -> Value:
-    bits, square, t = x.dtype.bits, x * x, 4 / (abs(x) + 4)
-    # The exponential cannot overflow and NaN shows in `t`, so its power of two can go straight into its exponent.
-    # It is raised by 2**64 to stay normal, and the polynomial is lowered to match.
+def _raised_gaussian(x: Value) -> Value:
+    """`exp(-x * x / 2) * 2**64`, where NaN counts as infinity. That neither overflows nor is subnormal, so its power
+    of two can go straight into its exponent."""
+    bits, square = x.dtype.bits, x * x
     limit, (high, low) = 210 if bits == 32 else 1492, _LN2_PIECES[bits]
-    argument = (square < limit).where(square, limit) * -0.5
-    magic = 1.5 * 2.0 ** _MANTISSA[bits] + 64
+    argument, magic = (square < limit).where(square, limit) * -0.5, 1.5 * 2.0 ** _MANTISSA[bits] + 64
     shifted = argument.muladd(1 / math.log(2), magic)
     r = (shifted - magic).muladd(-low, (shifted - magic).muladd(-high, argument))
     unscaled = _polynomial(r, [*fit.EXP[bits], 1, 1]).bitcast(SIGNED[bits])
-    raised = (unscaled + (shifted.bitcast(SIGNED[bits]) << _MANTISSA[bits])).bitcast(x.dtype)
-    tail = t * _polynomial(t - 0.5, [each * 2.0**-64 for each in fit.NORMAL[bits]]) * raised
-    return (x.bitcast(SIGNED[bits]) < 0).where(tail, 1 - tail)
+    return (unscaled + (shifted.bitcast(SIGNED[bits]) << _MANTISSA[bits])).bitcast(x.dtype)
+
+
+def normal_pdf(target: Target, x: Value) -> Value:
+    return x.isnan().where(x, _raised_gaussian(x) * (2.0**-64 / math.sqrt(2 * math.pi)))
+
+
+def normal_tail(target: Target, x: Value) -> Value:
+    t = 4 / (4 - x)
+    return t * _polynomial(t - 0.5, [each * 2.0**-64 for each in fit.NORMAL[x.dtype.bits]]) * _raised_gaussian(x)
 
 
 def _decompose(x: Value) -> tuple[Value, Value]:
@@ -266,7 +272,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "tanh": tanh,
     "atan": atan,
     "erf": erf,
-    "normal_cdf": normal_cdf,
+    "normal_pdf": normal_pdf,
+    "normal_tail": normal_tail,
     "log": log,
     "log2": log2,
     "log1p": log1p,

@@ -133,12 +133,40 @@ class _NestEmitter:
                     self.builder.effect("prefetch", [point.address(place)])
             for point, state in zip(points, Reducer(self.nest, self.reduction, points, varying).run()):
                 point.values.update(zip(self.reduction.fields, state))
+        elif (groups := self.woven(points)) is not None:
+            for group in groups:
+                self.weave(group)
+            return
         for point in points if self.nest.tiled else interleaved(self.builder, points):
             if point.row and point.row.present:
                 with self.builder.when(point.row.present):
                     point.store(self.nest.stores)
             else:
                 point.store(self.nest.stores)
+
+    def woven(self, points: list[Point]) -> list[list[Point]] | None:
+        """The points, in groups whose strided stores together fill a run of memory."""
+        first, stores = points[0], self.nest.stores
+        for level in self.nest.loops if first.lanes > 1 else ():
+            steps = {(each.index[0].stride(level.axis), first.lane_step(each.index[0])) for each in stores}
+            unrolled = len({point.at[level.axis] for point in points}) == level.unroll > 1
+            if unrolled and steps == {(1, level.unroll)} and not any(s.conditions or s.accumulate for s in stores):
+                groups: dict[object, list[Point]] = {}
+                for point in points:
+                    groups.setdefault(tuple(at for axis, at in point.at.items() if axis is not level.axis), []).append(point)
+                return list(groups.values())
+        return None
+
+    def weave(self, group: list[Point]) -> None:
+        first, count, lanes = group[0], len(group), group[0].lanes
+        values = [[point.stored(each) for point in group] for each in self.nest.stores]
+        for each, vectors in zip(self.nest.stores, values):
+            pairs = [a.shuffle(b, range(2 * lanes)) for a, b in zip(vectors[::2], [*vectors[1::2], vectors[-1]])]
+            for part in range(count):
+                places = [divmod(place, count) for place in range(part * lanes, (part + 1) * lanes)]
+                value = pairs[0].shuffle(pairs[-1], [row * lanes + lane for lane, row in places])
+                tail = first.tail and first.tail.shuffle(first.tail, [lane for lane, _ in places])
+                replace(first, tail=tail).write(first.address(each.place).offset(part * lanes, value.dtype), value)
 
     def block_rows(self, depth: int, point: Point, extent: Value) -> None:
         """The rows of a transposition, a block at a time. `self.rows` counts those of a last, short block."""

@@ -229,16 +229,15 @@ class Point:
         inside = self.under(test).value(expr.body)
         return inside if test is None else test.where(inside, 0)
 
+    def stored(self, store: Store) -> Value:
+        value = self.value(store.value)
+        if store.accumulate:
+            value += self.load(store.place, changing=True)
+        return convert(value, store.target.dtype, self.frame.kernel.target).spread(self.lanes)
+
     def store(self, stores: Iterable[Store]) -> None:
-        builder, target = self.frame.builder, self.frame.kernel.target
-        pending = []
-        for store in stores:
-            test = self.holds(store.conditions)
-            inside = self.under(test)
-            value = inside.value(store.value)
-            if store.accumulate:
-                value += inside.load(store.place, changing=True)
-            pending.append((store, convert(value, store.target.dtype, target).spread(self.lanes), test))
+        builder = self.frame.builder
+        pending = [(each, self.under(test := self.holds(each.conditions)).stored(each), test) for each in stores]
         for store, value, test in pending:
             step, address = self.lane_step(store.index[0]), self.address(store.place)
             if step not in (1, None) and self.lanes > 1:

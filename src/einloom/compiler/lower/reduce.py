@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import reduce
 
@@ -104,6 +105,18 @@ class Reducer:
         reduction, builder = self.reduction, self.builder
         if any(level.block for level in self.nest.over):
             self.totals = [builder.var(builder.const(0, float64, self.nest.lanes)) for _ in self.points]
+        # A condition on the outputs alone, such as a causal mask, spares whole tiles.
+        outright = [each for each in self.predicates if each.axes.isdisjoint(reduction.over)]
+        tests = [test.any() for point in self.points if (test := point.holds(outright))]
+        with builder.when(reduce(Value.__or__, tests)) if tests else nullcontext():
+            self.reduce_all()
+        states = [(total.get(),) for total in self.totals] or [self.gathered(copies) for copies in self.accumulators]
+        if self.across:
+            states = [across_lanes(self.merge, state) for state in states]
+        return [tuple(value.cast(part.dtype) for value, part in zip(state, reduction.term)) for state in states]
+
+    def reduce_all(self) -> None:
+        reduction, builder = self.reduction, self.builder
         if self.nest.tiled and reduction.op in ("max", "min") and reduction.dtype.is_floating_point:
             # The one-instruction maximum drops NaN, so look for it on the side, and redo the tile if it shows.
             saw_nan = self.saw_nan = builder.var(builder.const(False, bool_))
@@ -113,10 +126,6 @@ class Reducer:
                 self.descend(0, self.points)
         else:
             self.descend(0, self.points)
-        states = [(total.get(),) for total in self.totals] or [self.gathered(copies) for copies in self.accumulators]
-        if self.across:
-            states = [across_lanes(self.merge, state) for state in states]
-        return [tuple(value.cast(part.dtype) for value, part in zip(state, reduction.term)) for state in states]
 
     def descend(self, depth: int, points: list[Point]) -> None:
         if depth == len(self.nest.over):
