@@ -68,6 +68,8 @@ def _merged(first: Group, second: Group, via: Node, pairwise: bool, target: Targ
         return None
     if (first.has_panels or second.has_panels) and nbytes(via) <= target.level2 // 2:
         return None  # it stays in cache anyway, and a product prefers its own tiles
+    if first.has_panels and second.has_panels and first.cycles + second.cycles > 8 * nbytes(via) and not pairwise:
+        return None  # the trip through memory is nothing beside two long products
     merged = Group({**first.schedules, **second.schedules}, _common_axes(first, second))
     tiler = Tiler(merged, target)
     before = min(Tiler(max(first, second, key=lambda group: group.cycles), target).most_tasks(), tiler.wanted, 8)

@@ -166,7 +166,9 @@ class Tiler:
         for stage, axis in self.reducing.axes.items():
             if axis in stage.over:
                 partial += volume(stage.axes)
-                traffic += sum(access.span for access in self.group.schedules[stage].accesses if access.repeated)
+                schedule = self.group.schedules[stage]
+                read = sum(access.span for access in schedule.accesses if access.repeated)
+                traffic += max(read, int(schedule.cycles) // 4)
         most = max(traffic // (8 * partial), 1) if partial > 256 else MAX_CHUNKS
         if partial > 1 << 16:  # only as many copies of a large result as a few threads need
             most = min(most, -(-8 // self.available()))

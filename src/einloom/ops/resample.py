@@ -63,8 +63,6 @@ def _along(source: Node, dim: int, taps: Taps) -> Node:
         return [index if axis.id == dim else axis.index for axis in axes]
 
     *axes, tap = make_axes([*source.shape[:dim], count, *source.shape[dim + 1 :], len(taps.sources)])
-    if taps.repeats(size):
-        return graph.formula(axes, source[but(axes, axes[dim].index // (count // size))], source.dtype)
     _, term = _tapped(taps, tap, axes[dim], size, lambda other: source[but(axes, other)])
     value = graph.formula(axes, ex.reduce("sum", [tap], [term]), source.dtype)
     if not source.dtype.is_floating_point:
@@ -83,6 +81,10 @@ def resampled(input: Tensor, taps: Sequence[Taps]) -> Tensor:
     """Applies taps to each of the last dimensions."""
     copies = all(np.all(each.weights == 1) for each in taps)
     found = node(input if copies else to(input, floating(input.dtype).compute))
+    if all(each.repeats(size) for each, size in zip(taps[::-1], input.shape[::-1])):
+        axes = make_axes([*input.shape[: -len(taps)], *(each.sources.shape[1] for each in taps)])
+        place = [axis.index // (axis.extent // size if size else 1) for axis, size in zip(axes, input.shape)]
+        return clone(wrap(graph.formula(axes, found[place], found.dtype)))
     # Along the last dimension every tap is a gather, so that pass runs where the others are at their smallest.
     *outer, last = enumerate(taps, input.ndim - len(taps))
     shrinking = [pair for pair in outer if pair[1].sources.shape[1] < input.shape[pair[0]]]

@@ -52,7 +52,7 @@ class Reducer:
     """Emits a reduction for `points`, which differ only along the axes in `varying`."""
 
     def __init__(self, nest: Nest, reduction: Reduce, points: list[Point], varying: frozenset[Axis]) -> None:
-        self.nest, self.reduction, self.points = nest, reduction, points
+        self.nest, self.reduction, self.points, self.varying = nest, reduction, points, varying
         self.builder = points[0].frame.builder
         self.merge = REDUCTIONS[reduction.op].merge
         self.append = (nest.in_order and REDUCTIONS[reduction.op].append) or self.merge
@@ -108,6 +108,7 @@ class Reducer:
         # A condition on the outputs alone, such as a causal mask, spares whole tiles.
         outright = [each for each in self.predicates if each.axes.isdisjoint(reduction.over)]
         tests = [test.any() for point in self.points if (test := point.holds(outright))]
+        self.predicates = [each for each in self.predicates if each not in outright or each.axes & self.varying]
         with builder.when(reduce(Value.__or__, tests)) if tests else nullcontext():
             self.reduce_all()
         states = [(total.get(),) for total in self.totals] or [self.gathered(copies) for copies in self.accumulators]
