@@ -66,7 +66,9 @@ def _common_axes(first: Group, second: Group) -> list[Shared]:
 def _merged(first: Group, second: Group, via: Node, pairwise: bool, target: Target) -> Group | None:
     if len(first.stages) + len(second.stages) > MAX_STAGES:
         return None
-    if (first.has_panels or second.has_panels) and nbytes(via) <= target.level2 // 2:
+    large = [{node for node in group.reads if nbytes(node) > 2 * target.level2} for group in (first, second)]
+    streams_apart = all(large) and large[0].isdisjoint(large[1]) and all(s.over for s in (*first.stages, *second.stages))
+    if (first.has_panels or second.has_panels or streams_apart) and nbytes(via) <= target.level2 // 2 and not pairwise:
         return None  # it stays in cache anyway, and a product prefers its own tiles
     if first.has_panels and second.has_panels and first.cycles + second.cycles > 8 * nbytes(via) and not pairwise:
         return None  # the trip through memory is nothing beside two long products

@@ -294,7 +294,8 @@ class _Scheduler:
 
         def step(height: int, width: int) -> float:
             loads = (len(broadcast) + 2 * scattered) * height + panel_loads * width + private * height * width
-            tile = max(work * height * width / 2, loads / 2, 4) + loads / 8 + 0.5
+            # The bounds: arithmetic, loads, panels that stream from the second cache level, and latency.
+            tile = max(work * height * width / 2, loads / 2, 1.8 * width, 4.5) + loads / 8 + 0.5
             tile += bool(around) * (height * width + 12) / over[-1].extent
             return tile + (height * width * (2 + self.output_cost / 2) + 20) / self.terms
 

@@ -19,6 +19,7 @@ from einloom.ir.index import Axis, volume
 TASK_CYCLES = 8_000  # less than this is not worth handing to another thread
 LONG_TASK_CYCLES = 400_000
 MAX_CHUNKS = 64
+STREAMS = 16  # rows that hardware can prefetch side by side
 
 Shared = Mapping[Stage, Axis]  # one loop around a whole group: the axis that it is in each stage
 
@@ -117,6 +118,7 @@ def footprint(resident: Sequence[Resident], size_of: Callable[[Tile], int] = lam
 class Tiler:
     def __init__(self, group: Group, target: Target) -> None:
         self.group, self.target = group, target
+        self.block = target.level2 // 1024  # a register tile adds up at most twice this many terms at a time
         self.lead = max(group.stages, key=lambda stage: group.schedules[stage].cycles)
         self.schedule = schedule = group.schedules[self.lead]
         loops = [*schedule.loops, *schedule.over]
@@ -126,10 +128,13 @@ class Tiler:
         self.parallel = [tile for tile in tiles if not tile.reduces]
         reducing = [tile for tile in tiles if tile.reduces]
         enough = 8 if len(group.stages) == 1 else math.inf  # between stages, the finest cut needs the least scratch
-        self.largest = largest = max(schedule.accesses, key=lambda access: access.span)
+        self.largest = max(schedule.accesses, key=lambda access: access.span)
+        if schedule.panels and len(group.stages) == 1 and self.available() >= 16:
+            # The cut only has to bound the panels, and should leave the innermost loop long.
+            enough = math.ceil(volume(self.lead.over) / (2 * self.block))
         self.reducing = max(
             reducing,
-            key=lambda tile: (min(tile.extent // tile.least, enough), largest.step(tile.axes[self.lead])),
+            key=lambda tile: (min(tile.extent // tile.least, enough), self.outerness(tile)),
             default=None,
         )
         self.tiles = self.parallel + ([self.reducing] if self.reducing else [])
@@ -143,6 +148,10 @@ class Tiler:
         ]
         wanted = max(min(group.cycles / TASK_CYCLES, 32), group.cycles / LONG_TASK_CYCLES, 1)
         self.wanted = 1 << int(math.log2(wanted))
+
+    def outerness(self, tile: Tile) -> tuple[bool, float]:
+        axis = tile.axes[self.lead]
+        return bool(self.schedule.panels) and axis is not self.schedule.over[-1], self.largest.step(axis)
 
     def in_panels(self, tile: Tile) -> bool:
         return any(tile.axes[self.lead] in access for access in self.schedule.panels)
@@ -176,7 +185,7 @@ class Tiler:
 
     def split_reduction(self, tile: Tile) -> None:
         blocked = self.schedule.panels and tile.axes[self.lead] in self.lead.over
-        block = self.target.level2 // 1024  # a register tile adds up at most twice this many terms at a time
+        block = self.block
         if blocked and volume(self.lead.over) > 2 * block:
             for rows in self.parallel:  # each task packs its own panels, so it needs many rows to pay for them
                 if rows.axes[self.lead] in self.schedule.unroll and not self.in_panels(rows):
@@ -190,6 +199,14 @@ class Tiler:
         terms = volume(self.lead.over) * tile.chunk // tile.extent
         if blocked and terms > 2 * block:
             tile.resize(tile.cut(tile.tasks * -(-terms // block)))
+        elif outermost and not self.schedule.panels and len(self.group.stages) == 1 and self.reads_far_rows(tile):
+            tile.resize(max(STREAMS, tile.chunk // 16))
+
+    def reads_far_rows(self, tile: Tile) -> bool:
+        """Whether each term is in a long row of its own, of an array that no near cache holds."""
+        size = self.largest.load.dtype.itemsize
+        row = self.largest.step(tile.axes[self.lead]) * size
+        return self.lead.over == (tile.axes[self.lead],) and row >= 1024 and self.largest.span * size > 2 * self.target.level2
 
     def fit(self, budget: int, resident: Sequence[Resident], tiles: Sequence[Tile]) -> None:
         """Shrinks `tiles`, outermost first, until `resident` fits."""
