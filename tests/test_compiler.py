@@ -142,3 +142,8 @@ def test_wide_convolutions_leave_out_their_borders(seed):
         options = {"stride": stride, "padding": int(rng.integers(kernel + 1)), "dilation": dilation}
         wanted = getattr(torch, name)(torch.tensor(x), torch.tensor(weight), **options)
         np.testing.assert_array_equal(getattr(F, name)(x, weight, **options), wanted)
+
+
+@pytest.mark.parametrize("function", [lambda x: (x[:, None] * x).exp().sum(), lambda x: x.expand(10**6, -1).argmax()])
+def test_a_long_reduction_runs_in_tasks_short_enough_to_interrupt(function):
+    assert max(launch.cycles / launch.tasks for launch in el.explain(function, el.ones(10**6)).plan.launches) < 5e8

@@ -20,6 +20,7 @@ TASK_CYCLES = 8_000  # less than this is not worth handing to another thread
 LONG_TASK_CYCLES = 400_000
 MAX_CHUNKS = 64
 STREAMS = 16  # rows that hardware can prefetch side by side
+INTERRUPT_CYCLES = 200_000_000  # Ctrl-C waits for the end of a task
 
 Shared = Mapping[Stage, Axis]  # one loop around a whole group: the axis that it is in each stage
 
@@ -181,7 +182,9 @@ class Tiler:
         most = max(traffic // (8 * partial), 1) if partial > 256 else MAX_CHUNKS
         if partial > 1 << 16:  # only as many copies of a large result as a few threads need
             most = min(most, -(-8 // self.available()))
-        return min(most, self.reducing.extent // self.reducing.least, 16 if partial > 1 << 14 else MAX_CHUNKS)
+        most = min(most, 16 if partial > 1 << 14 else MAX_CHUNKS)
+        short = min(int(2 * self.group.cycles / INTERRUPT_CYCLES) // self.available(), (1 << 22) // max(partial, 1))
+        return min(max(most, short), self.reducing.extent // self.reducing.least)
 
     def split_reduction(self, tile: Tile) -> None:
         blocked = self.schedule.panels and tile.axes[self.lead] in self.lead.over
