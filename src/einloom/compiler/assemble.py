@@ -5,17 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from einloom.compiler.flatten import Flat
 from einloom.compiler.group import Unit
 from einloom.compiler.lift import lift
 from einloom.compiler.localise import Tiled, localise
 from einloom.compiler.memory import pack
 from einloom.compiler.plan import Carry, Check, Cursor, HostCall, Launch, Place, Plan, Repeat
 from einloom.compiler.schedule import choose_schedule
-from einloom.compiler.stage import Opaque, Packed, Program, Steady, nbytes, new_buffer
+from einloom.compiler.stage import Opaque, Packed, Program, Stage, Steady, nbytes, new_buffer, stage, store
 from einloom.compiler.target import Target
 from einloom.compiler.tiling import Group, alone
+from einloom.ir import graph
 from einloom.ir.dtype import uint8
-from einloom.ir.graph import Host, Input, Node, Scan
+from einloom.ir.expr import Load
+from einloom.ir.graph import Formula, Host, Input, Node, Scan
+from einloom.ir.index import indices
+from einloom.ir.rewrite import Rewriter
 
 Locate = Callable[[Node], Place]
 
@@ -47,12 +52,30 @@ def _launches(group: Group, program: Program, outside: set[Node], target: Target
         return Launch(kernel, tuple(pointers), tuple(params), tiled.tasks, tiled.cycles)
 
     yield _Pending({each.buffer: nbytes(each) for each in memories if each not in offsets}, scratch, build)
-    for stage in tiled.finish:
-        yield from _launches(alone(stage, choose_schedule(stage, program.strides, target)), program, outside, target)
+    for each in tiled.finish:
+        yield from _alone(each, program, outside, target)
 
 
-def _repeat(step: Opaque, scan: Scan, body: Plan) -> _Pending:
-    carries = scan.carries
+def _alone(only: Stage, program: Program, outside: set[Node], target: Target) -> Iterator[_Pending]:
+    return _launches(alone(only, choose_schedule(only, program.strides, target)), program, outside, target)
+
+
+def _with_steady_operands(scan: Scan) -> Scan:
+    """What every step sees whole can be packed once, before the loop."""
+    steady: dict[Node, Node] = {
+        each: Steady(each.name, each.shape, each.dtype) for each in scan.parameters[scan.rows.stop :]
+    }
+    return scan.with_outputs(tuple(graph.replace(scan.outputs, steady)))
+
+
+def _packer(source: Node, packing: Node) -> Stage:
+    assert isinstance(packing, Formula)
+    value = Rewriter(on_load=lambda load: Load(Flat(source, source.size), load.index))(packing.expr)
+    return stage(packing.axes, store(new_buffer(packing.shape, packing.dtype), indices(packing.axes), value))
+
+
+def _repeat(step: Opaque, scan: Scan, body: Plan, packed: list[Node]) -> _Pending:
+    carries, reads = scan.carries, [*step.reads, *packed]
     spares = [new_buffer(node.shape, node.dtype) for node in step.writes[:carries]]
     arena = new_buffer([body.arena], uint8)
 
@@ -64,13 +87,11 @@ def _repeat(step: Opaque, scan: Scan, body: Plan) -> _Pending:
             )
 
         states = [Carry(*map(locate, buffers)) for buffers in zip(step.reads, step.writes, spares)]
-        inputs = [
-            rows(node) if place in scan.rows else Cursor(locate(node), 0) for place, node in enumerate(step.reads)
-        ]
+        inputs = [rows(node) if place in scan.rows else Cursor(locate(node), 0) for place, node in enumerate(reads)]
         outputs = tuple(map(rows, step.writes[carries:]))
         return Repeat(body, scan.length, tuple(states), tuple(inputs[carries:]), outputs, locate(arena))
 
-    return _Pending({node: nbytes(node) for node in (*step.reads, *step.writes, *spares, arena)}, body.scratch, build)
+    return _Pending({node: nbytes(node) for node in (*reads, *step.writes, *spares, arena)}, body.scratch, build)
 
 
 def _host_call(node: Host, *buffers: Node) -> _Pending:
@@ -97,7 +118,10 @@ def assemble(
         if isinstance(unit, Group):
             pending += _launches(unit, program, outside, target)
         elif isinstance(unit.node, Scan):
-            pending.append(_repeat(unit, unit.node, compile_body(unit.node)))
+            body = compile_body(_with_steady_operands(unit.node))
+            packers = [_packer(unit.reads[number], packing) for number, packing in body.packed]
+            pending += [launch for each in packers for launch in _alone(each, program, outside, target)]
+            pending.append(_repeat(unit, unit.node, body, [each.writes[0] for each in packers]))
         else:
             pending.append(_host_call(unit.node, *unit.reads, *unit.writes))
         pending += [_check(node, checks[node]) for node in unit.writes if node in checks]

@@ -6,24 +6,27 @@ still cross between kernels is computed again inside each kernel that reads it.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from einloom.compiler.access import Schedule
 from einloom.compiler.dag import Dag
-from einloom.compiler.schedule import Schedule, choose_schedule
+from einloom.compiler.schedule import choose_schedule
 from einloom.compiler.stage import Opaque, Program, Stage, Step, nbytes, new_buffer
 from einloom.compiler.target import Target
-from einloom.compiler.tiling import Group, Shared, Tiler, alone, footprint
+from einloom.compiler.tiling import TASK_CYCLES, Group, Shared, Tiler, alone, footprint
 from einloom.ir.expr import Expr, Load
 from einloom.ir.graph import Node
 from einloom.ir.index import volume
 from einloom.ir.rewrite import Rewriter
 
 MAX_STAGES = 16
+MAX_KEPT_BYTES = 256 << 20  # a smaller product is stored after all, if many kernels would each compute it
 Unit = Group | Opaque
 
 
-def _pairwise(program: Program, schedules: dict[Stage, Schedule], target: Target) -> set[Node]:
+def _pairwise(program: Program, schedules: dict[Stage, Schedule], kept: set[Node], target: Target) -> set[Node]:
     """The large buffers that are much larger than what they are computed from, and cheap to compute."""
     found: set[Node] = set()
     for stage, schedule in schedules.items():
@@ -35,7 +38,7 @@ def _pairwise(program: Program, schedules: dict[Stage, Schedule], target: Target
             expands = size >= 4 * sum(sides) and min(sides) >= 128 * volume(stage.over) and volume(stage.over) <= 256
         expands |= any(load.source in found and load.source.size == size for load in stage.loads)
         if expands and not stage.updates:
-            found.update(node for node in stage.writes if nbytes(node) > target.level2)
+            found.update(node for node in stage.writes if nbytes(node) > target.level2 and node not in kept)
     return found - program.visible
 
 
@@ -67,8 +70,12 @@ def _merged(first: Group, second: Group, via: Node, pairwise: bool, target: Targ
     if len(first.stages) + len(second.stages) > MAX_STAGES:
         return None
     large = [{node for node in group.reads if nbytes(node) > 2 * target.level2} for group in (first, second)]
-    streams_apart = all(large) and large[0].isdisjoint(large[1]) and all(s.over for s in (*first.stages, *second.stages))
-    if (first.has_panels or second.has_panels or streams_apart) and nbytes(via) <= target.level2 // 2 and not pairwise:
+    streams_apart = (
+        all(large) and large[0].isdisjoint(large[1]) and all(s.over for s in (*first.stages, *second.stages))
+    )
+    follows = first.has_panels and not any(stage.over for stage in second.stages) and second.cycles > 2 * TASK_CYCLES
+    near = nbytes(via) <= target.level2 // 2 and not pairwise and not follows
+    if near and (first.has_panels or second.has_panels or streams_apart):
         return None  # it stays in cache anyway, and a product prefers its own tiles
     if first.has_panels and second.has_panels and first.cycles + second.cycles > 8 * nbytes(via) and not pairwise:
         return None  # the trip through memory is nothing beside two long products
@@ -106,7 +113,7 @@ def _gather(program: Program, schedules: dict[Stage, Schedule], pairwise: set[No
     return dag.items()
 
 
-def _recomputed(program: Program, units: Sequence[Unit], pairwise: set[Node]) -> Program:
+def _recomputed(program: Program, units: Sequence[Unit], pairwise: set[Node], copied: Counter[Stage]) -> Program:
     """The program in which each group has its own copy of the stages behind the pairwise buffers it reads."""
     writer = {node: step for step in program.steps for node in step.writes if isinstance(step, Stage)}
     strides = dict(program.strides)
@@ -120,6 +127,7 @@ def _recomputed(program: Program, units: Sequence[Unit], pairwise: set[Node]) ->
         def private(load: Load, copies: dict[Node, Node] = copies) -> Expr:
             if load.source in pairwise and load.source not in copies:
                 original = writer[load.source]
+                copied[original] += 1
                 for node in original.writes:
                     copies[node] = new_buffer(node.shape, node.dtype)
                     if node in strides:
@@ -135,8 +143,15 @@ def _recomputed(program: Program, units: Sequence[Unit], pairwise: set[Node]) ->
 def form_groups(program: Program, target: Target, recompute: bool = True) -> tuple[Program, list[Unit]]:
     stages = [step for step in program.steps if isinstance(step, Stage)]
     schedules = {stage: choose_schedule(stage, program.strides, target) for stage in stages}
-    pairwise = _pairwise(program, schedules, target)
-    units = _gather(program, schedules, pairwise, target)
-    if recompute and any(not pairwise.isdisjoint(unit.reads) for unit in units if isinstance(unit, Group)):
-        return form_groups(_recomputed(program, units, pairwise), target, recompute=False)
-    return program, units
+    kept: set[Node] = set()
+    while True:
+        pairwise = _pairwise(program, schedules, kept, target)
+        units = _gather(program, schedules, pairwise, target)
+        if not recompute or all(pairwise.isdisjoint(unit.reads) for unit in units if isinstance(unit, Group)):
+            return program, units
+        copied: Counter[Stage] = Counter()
+        separate = _recomputed(program, units, pairwise, copied)
+        costly = [stage for stage, count in copied.items() if count > 2 and schedules[stage].panels]
+        if not (more := {node for stage in costly for node in stage.writes if nbytes(node) <= MAX_KEPT_BYTES} - kept):
+            return form_groups(separate, target, recompute=False)
+        kept |= more

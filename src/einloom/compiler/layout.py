@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from einloom.compiler.schedule import UNROLLED_TERMS, Access, Schedule, choose_schedule, is_far, worth_copying
+from einloom.compiler.access import UNROLLED_TERMS, Access, Schedule, is_far, worth_copying
+from einloom.compiler.schedule import choose_schedule
 from einloom.compiler.stage import (
     Opaque,
     Program,
@@ -101,11 +102,13 @@ class _Layouts:
             points = volume(step.axes) * (volume(step.over) if access.repeated else 1)
             if access.is_store or (access in schedule.panels and access.is_plain):
                 continue  # plain panels are packed tile by tile
+            reread = access in schedule.broadcast and access.is_plain and vector.extent >= 8 * schedule.lanes
             if worth_copying(access, vector, points, schedule.lanes):
                 found[access.load] = self.copied(access, [*(axis for axis in loops if axis is not vector), vector])
-            elif access in schedule.broadcast and access.is_plain and vector.extent >= 8 * schedule.lanes:
-                if is_far(access, loops[-1], self.target) or access.load.source.dtype is not access.load.dtype:
-                    found[access.load] = self.copied(access, loops, padded=True)
+            elif reread and (
+                is_far(access, schedule.over, self.target) or access.load.source.dtype is not access.load.dtype
+            ):
+                found[access.load] = self.copied(access, loops, padded=True)
         return found
 
     def place(self, step: Stage) -> None:

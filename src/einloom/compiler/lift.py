@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 
+from einloom.compiler.access import SHUFFLED_STRIDE, UNROLLED_TERMS
 from einloom.compiler.flatten import Flat
 from einloom.compiler.inline import SafeLookups
 from einloom.compiler.kernel import Kernel, Level, Nest, Param, Pointer, Scaled, Span
 from einloom.compiler.localise import Cut, Local, Tiled
-from einloom.compiler.schedule import SHUFFLED_STRIDE, UNROLLED_TERMS
 from einloom.compiler.stage import Store, nbytes
 from einloom.compiler.target import Target
 from einloom.ir.expr import Apply, Expr, Guard, Load, Position, Reduce, loads

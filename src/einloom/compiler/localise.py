@@ -6,8 +6,9 @@ import math
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+from einloom.compiler.access import Access, Schedule, transposed
 from einloom.compiler.flatten import Flat, flat_load, join_axes
-from einloom.compiler.schedule import Access, Schedule, choose_schedule, transposed
+from einloom.compiler.schedule import choose_schedule
 from einloom.compiler.segment import conditions_of, segments
 from einloom.compiler.stage import Packed, Stage, dense_strides, extent_of, new_buffer, stage, store
 from einloom.compiler.target import Target

@@ -8,107 +8,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import lru_cache
 
-from einloom.compiler.flatten import Flat
+from einloom.compiler.access import (
+    SHUFFLED_STRIDE,
+    TRANSPOSE_COST,
+    UNROLLED_TERMS,
+    Access,
+    Schedule,
+    is_far,
+    transposed,
+    vector_cost,
+    worth_copying,
+)
+from einloom.compiler.flatten import is_steady
 from einloom.compiler.segment import conditions_of
-from einloom.compiler.stage import Stage, Steady, address
+from einloom.compiler.stage import Stage, address
 from einloom.compiler.target import Target
 from einloom.ir import expr as ex
-from einloom.ir.expr import Apply, Load
+from einloom.ir.expr import Apply, Expr, Load
 from einloom.ir.graph import Node
-from einloom.ir.index import Axis, Conditions, Index, volume
-
-SHUFFLED_STRIDE = 4  # the longest stride that wide loads and a shuffle serve better than a gather
-TRANSPOSE_COST = 5  # for each vector
-UNROLLED_TERMS = 9
-
-
-@dataclass(frozen=True)
-class Access:
-    load: Load
-    address: Index
-    repeated: bool  # once for each term of the reduction, not once for each output
-    is_store: bool = False
-
-    @property
-    def span(self) -> int:
-        return min(volume(self.address.axes), self.load.source.size)
-
-    def __contains__(self, axis: Axis) -> bool:
-        return axis in self.address.axes
-
-    def step(self, axis: Axis) -> float:
-        stride = self.address.stride(axis)
-        return math.inf if stride is None else abs(stride)
-
-    @property
-    def is_steady(self) -> bool:
-        """Whether a packed copy of what it reads can be kept from call to call."""
-        source = self.load.source
-        return isinstance(source.buffer if isinstance(source, Flat) else source, Steady) and self.is_plain
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether each point of its axes reads an element of its own, in bounds: a copy is then no larger."""
-        shape = self.load.source.shape
-        inside = all(index.low >= 0 and index.high < extent for index, extent in zip(self.load.index, shape))
-        reach = self.address.high - self.address.low + 1
-        return self.address.is_affine and inside and volume(self.address.axes) <= reach
-
-    def copyable(self, axis: Axis) -> bool:
-        """Whether a copy in another order would make `axis` contiguous."""
-        return self.is_plain or [index.atom for index in self.load.index if axis in index.axes] == [axis]
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """`unroll` counts vectors for the `vector` axis, and rows for any other.
-
-    `peeled` conditions are left out of the loop's interior. In a register tile, `panels` are the loads that the
-    rows share. A `transposed` stage copies square blocks through registers, and a `woven` one shuffles
-    its unrolled rows together.
-    """
-
-    cycles: float
-    loops: tuple[Axis, ...]
-    over: tuple[Axis, ...] = ()
-    vector: Axis | None = None
-    lanes: int = 1
-    unroll: Mapping[Axis, int] = field(default_factory=dict)
-    peeled: Conditions = ()
-    panels: tuple[Access, ...] = ()
-    broadcast: tuple[Access, ...] = ()
-    transposed: bool = False
-    accesses: tuple[Access, ...] = ()
-    woven: bool = False
-
-    def width(self, axis: Axis) -> int:
-        """How many positions of `axis` one pass of the loop covers."""
-        return self.unroll.get(axis, 1) * (self.lanes if axis is self.vector else 1)
-
-
-def _vector_cost(access: Access, axis: Axis, lanes: int) -> float:
-    step = access.step(axis)
-    if step <= 1:
-        return 1.2 if step else 0.2
-    return 1.5 * step if step <= SHUFFLED_STRIDE and not access.is_store else 1.5 * lanes
-
-
-def worth_copying(access: Access, axis: Axis, points: int, lanes: int) -> bool:
-    """Whether to transpose a load or a store in a stage of its own, where `points` touch it."""
-    contiguous = [other for other in access.address.axes if access.step(other) == 1]
-    if access.step(axis) <= 1 or not access.copyable(axis) or access.span < 256:
-        return False
-    blockwise = access.is_plain and any(other.extent >= 4 for other in contiguous) and axis.extent >= 4
-    copy = access.span * (TRANSPOSE_COST / lanes if blockwise else 1.5)
-    return copy + points * 1.2 / lanes < points * _vector_cost(access, axis, lanes) / lanes
-
-
-def is_far(access: Access, term: Axis, target: Target) -> bool:
-    """Whether a broadcast load meets a new cache line, and soon a new page, for each term."""
-    size = access.load.dtype.itemsize
-    return access.step(term) * size >= 1024 and access.span * size > target.level2 // 2 and term.extent >= 128
+from einloom.ir.index import Axis, Conditions, volume
 
 
 class _Scheduler:
@@ -186,7 +107,11 @@ class _Scheduler:
         if self.free or self.stage.over or any(each.accumulate or each.conditions for each in self.stage.stores):
             return None
         short = [axis for axis in self.stage.axes if axis.extent <= SHUFFLED_STRIDE and axis not in self.stage.ordered]
-        fits = (a for a in short if all((s.address.stride(a), s.address.stride(vector)) == (1, a.extent) for s in self.stores))
+        fits = (
+            a
+            for a in short
+            if all((s.address.stride(a), s.address.stride(vector)) == (1, a.extent) for s in self.stores)
+        )
         return next(fits, None)
 
     def plain(self, vector: Axis | None) -> Schedule:
@@ -216,7 +141,7 @@ class _Scheduler:
                 # The copy is a stage of its own, and a later one will probably have to turn the result back.
                 cycles += points * share * 1.2 + access.span * TRANSPOSE_COST / lanes * 2 + 500
             else:
-                cycles += points * share * _vector_cost(access, vector, lanes)
+                cycles += points * share * vector_cost(access, vector, lanes)
 
         work = self.term_cost + self.output_cost + 2 * len(every)
         vectors = 4 if work <= 56 else 2 if work <= 200 else 1
@@ -286,7 +211,7 @@ class _Scheduler:
         work = self.term_cost + 2 * (self.masked(vector, peeled) + self.masked(row, peeled + around))
         private = streams - len(broadcast) - len(panels)
         gathers = [access for access in panels if access.step(vector) > 1 and not access.copyable(vector)]
-        panel_loads = len(panels) + sum(2 * _vector_cost(access, vector, lanes) for access in gathers)
+        panel_loads = len(panels) + sum(2 * vector_cost(access, vector, lanes) for access in gathers)
         panel_loads += 3 * len(peeled_columns)  # windows along the vector axis load unaligned
 
         # A broadcast that is near neither the next row's nor the next term's has a cache line to itself.
@@ -321,7 +246,7 @@ class _Scheduler:
         height, width = min(shapes or [(1, 1)], key=total)
         cycles = total((height, width)) * self.terms * self.outputs / (vector.extent * row.extent)
         turned = [a.span for a in panels if a.step(vector) > 1 and not a.is_steady]
-        turned += [a.span for a in broadcast if is_far(a, over[-1], self.target)]
+        turned += [a.span for a in broadcast if a.is_plain and is_far(a, over, self.target)]
         turned += [self.outputs for a in self.fixed if not a.repeated and a.step(vector) > 1]
         cycles += (sum(turned) * TRANSPOSE_COST + sum(a.span for a in panels if not a.is_steady)) / lanes
 
@@ -333,15 +258,55 @@ class _Scheduler:
         )
 
 
-def transposed(axes: list[Axis], row: Axis, vector: Axis, lanes: int, along_source: bool) -> Schedule:
-    """The copy of an array that is contiguous along `row` to one that is contiguous along `vector`.
+def _cheapest(scheduler: _Scheduler, prefer: Axis | None) -> Schedule:
+    stage = scheduler.stage
+    vectors = [axis for axis in reversed(stage.axes + stage.over) if axis not in (*stage.ordered, *stage.ragged)]
+    candidates = [*scheduler.transposition(), *map(scheduler.plain, [*vectors, None])]
+    if stage.selects:
+        (rank,), (along,) = stage.ordered, stage.over
+        loops = (*(axis for axis in stage.axes if axis is not rank), rank)
+        effort = volume(loops[:-1]) * (along.extent / 4 + 40 * rank.extent * math.log2(along.extent))
+        candidates = [Schedule(effort, loops, stage.over, along, scheduler.lanes)]
+    elif stage.reduction and not stage.ordered and not stage.is_ragged:
+        candidates += scheduler.register_tiles()
 
-    Only one side can be streamed in long runs, and that should be the one that is farther from the cache.
-    """
-    lanes = min(lanes, 16, 1 << (max(row.extent, vector.extent) - 1).bit_length())
-    loops = (*(axis for axis in axes if axis not in (row, vector)), *((vector, row) if along_source else (row, vector)))
-    blocks = volume(loops[:-2]) * -(-row.extent // lanes) * -(-vector.extent // lanes)
-    return Schedule(blocks * lanes * 3.0, loops, (), vector, lanes, {vector: 1, row: lanes}, transposed=True)
+    def cycles(schedule: Schedule) -> float:
+        misplaced = (
+            scheduler.free and schedule.vector in stage.axes and schedule.vector is not (prefer or stage.axes[-1])
+        )
+        return schedule.cycles + misplaced * scheduler.outputs * (TRANSPOSE_COST / schedule.lanes if prefer else 0.05)
+
+    return replace(min(candidates, key=cycles), accesses=(*scheduler.loads, *scheduler.stores))
+
+
+class _Problem:
+    """A stage to schedule. It equals any that differs only in which buffers it names, as a model's layers do."""
+
+    def __init__(self, stage: Stage, strides: Mapping[Node, tuple[int, ...]]) -> None:
+        self.stage, self.places = stage, [*stage.loads, *(each.place for each in stage.stores)]
+        self.strides = {place.source: strides[place.source] for place in self.places if place.source in strides}
+        numbers = {part: number for number, part in enumerate(stage.parts)}
+
+        def shape(part: Expr) -> object:
+            if isinstance(part, Load):
+                source = part.source
+                return part.index, source.shape, source.dtype, self.strides.get(source), is_steady(source)
+            details = (getattr(part, name, None) for name in ("op", "index", "over", "conditions"))
+            return part.dtype, *details, *(numbers[child] for child in part.children)
+
+        stores = [(shape(each.place), numbers[each.value], each.conditions, each.accumulate) for each in stage.stores]
+        self.key = (stage.axes, stage.ordered, bool(stage.updates), *map(shape, stage.parts), *stores)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Problem) and self.key == other.key
+
+
+@lru_cache(2048)
+def _solved(problem: _Problem, target: Target, free: bool, prefer: Axis | None) -> Schedule:
+    return _cheapest(_Scheduler(problem.stage, problem.strides, target, free), prefer)
 
 
 def choose_schedule(
@@ -354,19 +319,12 @@ def choose_schedule(
 ) -> Schedule:
     """The cheapest schedule. If the stores are `free`, their layout will follow it; `prefer` is then the axis
     that their readers would like contiguous."""
-    scheduler = _Scheduler(stage, strides, target, free)
-    vectors = [axis for axis in reversed(stage.axes + stage.over) if axis not in (*stage.ordered, *stage.ragged)]
-    candidates = [*scheduler.transposition(), *map(scheduler.plain, [*vectors, None])]
-    if stage.selects:
-        (rank,), (along,) = stage.ordered, stage.over
-        loops = (*(axis for axis in stage.axes if axis is not rank), rank)
-        effort = volume(loops[:-1]) * (along.extent / 4 + 40 * rank.extent * math.log2(along.extent))
-        candidates = [Schedule(effort, loops, stage.over, along, scheduler.lanes)]
-    elif stage.reduction and not stage.ordered and not stage.is_ragged:
-        candidates += scheduler.register_tiles()
-
-    def cycles(schedule: Schedule) -> float:
-        misplaced = free and schedule.vector in stage.axes and schedule.vector is not (prefer or stage.axes[-1])
-        return schedule.cycles + misplaced * scheduler.outputs * (TRANSPOSE_COST / schedule.lanes if prefer else 0.05)
-
-    return replace(min(candidates, key=cycles), accesses=(*scheduler.loads, *scheduler.stores))
+    problem = _Problem(stage, strides)
+    found = _solved(problem, target, free, prefer)
+    own = {
+        old: Access(load, old.address, old.repeated, old.is_store) for old, load in zip(found.accesses, problem.places)
+    }
+    panels, broadcast, accesses = (
+        tuple(map(own.__getitem__, each)) for each in (found.panels, found.broadcast, found.accesses)
+    )
+    return replace(found, panels=panels, broadcast=broadcast, accesses=accesses)

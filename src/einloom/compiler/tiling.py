@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from einloom.compiler.schedule import Schedule
+from einloom.compiler.access import Schedule
 from einloom.compiler.stage import Stage, nbytes
 from einloom.compiler.target import Target
 from einloom.ir.index import Axis, volume
@@ -88,7 +88,7 @@ def _tile(group: Group, axes: Shared, target: Target) -> Tile:
             (tiles if schedule.panels else vectors).append(schedule.width(axis))
             streams = any(a.step(axis) == 1 and a.load.source not in group.passed for a in schedule.accesses)
             if streams and not schedule.panels:  # main memory is slow in short runs
-                least = max(least, 64 if schedule.transposed else 256)
+                least = max(least, 64 if schedule.transposed or group.has_panels else 256)
         elif axis in stage.over:
             least = max(least, (48 if schedule.panels else 16) * axis.extent // volume(stage.over))
         elif axis in schedule.unroll:
@@ -132,7 +132,7 @@ class Tiler:
         self.largest = max(schedule.accesses, key=lambda access: access.span)
         if schedule.panels and len(group.stages) == 1 and self.available() >= 16:
             # The cut only has to bound the panels, and should leave the innermost loop long.
-            enough = math.ceil(volume(self.lead.over) / (2 * self.block))
+            enough = math.ceil(volume(self.lead.over) / 2048)
         self.reducing = max(
             reducing,
             key=lambda tile: (min(tile.extent // tile.least, enough), self.outerness(tile)),
@@ -209,7 +209,11 @@ class Tiler:
         """Whether each term is in a long row of its own, of an array that no near cache holds."""
         size = self.largest.load.dtype.itemsize
         row = self.largest.step(tile.axes[self.lead]) * size
-        return self.lead.over == (tile.axes[self.lead],) and row >= 1024 and self.largest.span * size > 2 * self.target.level2
+        return (
+            self.lead.over == (tile.axes[self.lead],)
+            and row >= 1024
+            and self.largest.span * size > 2 * self.target.level2
+        )
 
     def fit(self, budget: int, resident: Sequence[Resident], tiles: Sequence[Tile]) -> None:
         """Shrinks `tiles`, outermost first, until `resident` fits."""

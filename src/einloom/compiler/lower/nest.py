@@ -153,7 +153,9 @@ class _NestEmitter:
             if unrolled and steps == {(1, level.unroll)} and not any(s.conditions or s.accumulate for s in stores):
                 groups: dict[object, list[Point]] = {}
                 for point in points:
-                    groups.setdefault(tuple(at for axis, at in point.at.items() if axis is not level.axis), []).append(point)
+                    groups.setdefault(tuple(at for axis, at in point.at.items() if axis is not level.axis), []).append(
+                        point
+                    )
                 return list(groups.values())
         return None
 

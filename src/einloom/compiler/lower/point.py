@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from einloom.compiler.access import SHUFFLED_STRIDE
 from einloom.compiler.kernel import Kernel, Level, Param, Pointer, Scaled
 from einloom.compiler.lower.halves import convert
 from einloom.compiler.lower.maths import FUNCTIONS
-from einloom.compiler.schedule import SHUFFLED_STRIDE
 from einloom.compiler.stage import Store
 from einloom.ir.dtype import DType, bool_, int32, int64, uint8
 from einloom.ir.expr import Apply, Const, Expr, Guard, Load, Position
 from einloom.ir.index import Atom, Axis, Clamp, Div, Index, Lookup, Mod
 from einloom.ir.loops import POINTER, Builder, Value
+
+PAGE = 4096
 
 
 class Frame:
@@ -171,6 +173,20 @@ class Point:
             address = address.offset(part, place.source.dtype)
         return address.offset(const, place.source.dtype)
 
+    def read(self, address: Value, dtype: DType, lanes: int, mask: Value | None, changing: bool) -> Value:
+        """Consecutive elements. Where the target would load masked ones singly, all are loaded if that is safe:
+        within one page, on which the caller has a lane."""
+        builder, size = self.frame.builder, self.frame.kernel.target.vector_bytes
+        if mask is None or size == 64 or (size == 32 and dtype.itemsize >= 4):
+            return builder.load(address, dtype, lanes, mask, changing=changing)
+        value = builder.var(builder.const(0, dtype, lanes))
+        whole = mask.any() & ((address.cast(int64) & PAGE - 1) <= PAGE - lanes * dtype.itemsize)
+        with builder.when(whole):
+            value.set(builder.load(address, dtype, lanes, changing=changing))
+        with builder.when(~whole):
+            value.set(builder.load(address, dtype, lanes, mask, changing=changing))
+        return value.get()
+
     def load(self, load: Load, changing: bool = False) -> Value:
         assert isinstance(load.source, Pointer)
         builder, dtype, lanes = self.frame.builder, load.source.dtype, self.lanes
@@ -181,14 +197,14 @@ class Point:
         if step == 0 or (step is None and address.lanes == 1):
             value = builder.load(address, dtype, changing=changing)
         elif step == 1:
-            value = builder.load(address, dtype, lanes, mask, changing=changing)
+            value = self.read(address, dtype, lanes, mask, changing)
         elif step is not None and abs(step) <= SHUFFLED_STRIDE:
             size, lowest = abs(step), min(0, step * (lanes - 1))
             picks = [step * lane - lowest for lane in range(lanes)]
             active, absent = (mask or builder.const(True, bool_)).spread(lanes), builder.const(False, bool_, lanes)
             wanted = [picks.index(place) if place in picks else lanes for place in range(lanes * size)]
             wide_mask = active.shuffle(absent, wanted) if mask or size > 1 else None
-            wide = builder.load(address.offset(lowest, dtype), dtype, lanes * size, wide_mask, changing=changing)
+            wide = self.read(address.offset(lowest, dtype), dtype, lanes * size, wide_mask, changing)
             value = wide.shuffle(wide, picks)
         else:
             address = address.offset(self.lane_numbers(step, int64), dtype) if step else address

@@ -1,0 +1,114 @@
+"""How a stage meets memory, what that costs, and the record of how its loops run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from einloom.compiler.flatten import is_steady
+from einloom.compiler.target import Target
+from einloom.ir.expr import Load
+from einloom.ir.index import Axis, Conditions, Index, volume
+
+SHUFFLED_STRIDE = 4  # the longest stride that wide loads and a shuffle serve better than a gather
+TRANSPOSE_COST = 5  # for each vector
+UNROLLED_TERMS = 9
+
+
+@dataclass(frozen=True)
+class Access:
+    load: Load
+    address: Index
+    repeated: bool  # once for each term of the reduction, not once for each output
+    is_store: bool = False
+
+    @cached_property
+    def span(self) -> int:
+        return min(volume(self.address.axes), self.load.source.size)
+
+    def __contains__(self, axis: Axis) -> bool:
+        return axis in self.address.axes
+
+    def step(self, axis: Axis) -> float:
+        stride = self.address.stride(axis)
+        return math.inf if stride is None else abs(stride)
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether a packed copy of what it reads can be kept from call to call."""
+        return is_steady(self.load.source) and self.is_plain
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether each point of its axes reads an element of its own, in bounds: a copy is then no larger."""
+        shape = self.load.source.shape
+        inside = all(index.low >= 0 and index.high < extent for index, extent in zip(self.load.index, shape))
+        reach = self.address.high - self.address.low + 1
+        return self.address.is_affine and inside and volume(self.address.axes) <= reach
+
+    def copyable(self, axis: Axis) -> bool:
+        """Whether a copy in another order would make `axis` contiguous."""
+        return self.is_plain or [index.atom for index in self.load.index if axis in index.axes] == [axis]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """`unroll` counts vectors for the `vector` axis, and rows for any other.
+
+    `peeled` conditions are left out of the loop's interior. In a register tile, `panels` are the loads that the
+    rows share. A `transposed` stage copies square blocks through registers, and a `woven` one shuffles
+    its unrolled rows together.
+    """
+
+    cycles: float
+    loops: tuple[Axis, ...]
+    over: tuple[Axis, ...] = ()
+    vector: Axis | None = None
+    lanes: int = 1
+    unroll: Mapping[Axis, int] = field(default_factory=dict)
+    peeled: Conditions = ()
+    panels: tuple[Access, ...] = ()
+    broadcast: tuple[Access, ...] = ()
+    transposed: bool = False
+    accesses: tuple[Access, ...] = ()
+    woven: bool = False
+
+    def width(self, axis: Axis) -> int:
+        """How many positions of `axis` one pass of the loop covers."""
+        return self.unroll.get(axis, 1) * (self.lanes if axis is self.vector else 1)
+
+
+def vector_cost(access: Access, axis: Axis, lanes: int) -> float:
+    step = access.step(axis)
+    if step <= 1:
+        return 1.2 if step else 0.2
+    return 1.5 * step if step <= SHUFFLED_STRIDE and not access.is_store else 1.5 * lanes
+
+
+def worth_copying(access: Access, axis: Axis, points: int, lanes: int) -> bool:
+    """Whether to transpose a load or a store in a stage of its own, where `points` touch it."""
+    contiguous = [other for other in access.address.axes if access.step(other) == 1]
+    if access.step(axis) <= 1 or not access.copyable(axis) or access.span < 256:
+        return False
+    blockwise = access.is_plain and any(other.extent >= 4 for other in contiguous) and axis.extent >= 4
+    copy = access.span * (TRANSPOSE_COST / lanes if blockwise else 1.5)
+    return copy + points * 1.2 / lanes < points * vector_cost(access, axis, lanes) / lanes
+
+
+def is_far(access: Access, over: Sequence[Axis], target: Target) -> bool:
+    """Whether a broadcast load meets a new cache line for each term, and lines that share cache sets."""
+    size = access.load.dtype.itemsize
+    return access.step(over[-1]) * size >= 256 and access.span * size > target.level2 // 2 and volume(over) >= 128
+
+
+def transposed(axes: list[Axis], row: Axis, vector: Axis, lanes: int, along_source: bool) -> Schedule:
+    """The copy of an array that is contiguous along `row` to one that is contiguous along `vector`.
+
+    Only one side can be streamed in long runs, and that should be the one that is farther from the cache.
+    """
+    lanes = min(lanes, 16, 1 << (max(row.extent, vector.extent) - 1).bit_length())
+    loops = (*(axis for axis in axes if axis not in (row, vector)), *((vector, row) if along_source else (row, vector)))
+    blocks = volume(loops[:-2]) * -(-row.extent // lanes) * -(-vector.extent // lanes)
+    return Schedule(blocks * lanes * 3.0, loops, (), vector, lanes, {vector: 1, row: lanes}, transposed=True)
