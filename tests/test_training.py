@@ -13,6 +13,7 @@ from checks import assert_close, python
 import einloom as el
 import einloom.nn.functional as F
 from einloom import nn
+from einloom.core import tree
 
 
 def network(nn):
@@ -26,7 +27,9 @@ def network(nn):
         ("SGD", {"momentum": 0.9, "dampening": 0.2, "weight_decay": 0.1}),
         ("SGD", {"momentum": 0.9, "nesterov": True}),
         ("Adam", {"weight_decay": 0.1, "amsgrad": True}),
-        ("AdamW", {"betas": (0.8, 0.9)}),
+        ("AdamW", {"betas": (0.8, 0.9), "maximize": True, "fused": False}),
+        ("RMSprop", {"centered": True, "momentum": 0.5, "eps": 0.1}),
+        ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.5}),
     ],
 )
 @pytest.mark.parametrize("wrap", [lambda function: function, el.jit], ids=["eager", "jit"])
@@ -52,6 +55,129 @@ def test_training_follows_pytorch(name, settings, wrap, rng):
         torch.nn.functional.cross_entropy(theirs(torch.tensor(x)), torch.tensor(labels)).backward()
         reference.step()
     assert_close(ours.state_dict(), dict(theirs.state_dict()))
+
+
+@pytest.mark.parametrize(("name", "settings"), [("SGD", {"momentum": 0.9, "dampening": 0.5}), ("AdamW", {})])
+def test_an_optimiser_goes_on_from_the_state_of_pytorch(name, settings):
+    weight, gradient = torch.ones(3), torch.tensor([1.0, -2, 3])
+    weight.grad, reference = gradient, getattr(torch.optim, name)([weight], 0.1, **settings)
+    reference.step()
+    optimiser = getattr(el.optim, name)([ours := el.tensor(weight)])
+    optimiser.load_state_dict(reference.state_dict())
+    gradient += 1
+    reference.step()
+    optimiser.step([gradient])
+    assert_close(ours, weight)
+
+
+SCHEDULES = [
+    "LambdaLR(o, [lambda n: np.cos(n / 10), lambda n: n])",
+    "MultiplicativeLR(o, lambda n: 1 / (n + 1))",
+    "StepLR(o, 3)",
+    "MultiStepLR(o, [2, 5, 5], 0.5)",
+    "PolynomialLR(o, 7, 2)",
+    "CosineAnnealingLR(o, 4, 0.01)",
+    "CosineAnnealingWarmRestarts(o, 2, 2, 0.01)",
+    "OneCycleLR(o, [1, 2], 12)",
+    "OneCycleLR(o, 1, epochs=4, steps_per_epoch=3, anneal_strategy='linear', three_phase=True)",
+    "ChainedScheduler([ConstantLR(o, 0.5, 4), ExponentialLR(o, 0.9)])",
+    "SequentialLR(o, [LinearLR(o, 0.1, total_iters=3), CosineAnnealingLR(o, 5), ConstantLR(o)], [3, 8])",
+    "ReduceLROnPlateau(o, patience=1, cooldown=2, min_lr=[0.005, 0])",
+]
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize("source", SCHEDULES)
+def test_a_schedule_follows_pytorch_across_a_checkpoint(source, tmp_path):
+    def made(lib):
+        optimiser = lib.optim.Adam([{"params": [lib.ones(1)], "lr": 0.3}, {"params": [lib.ones(1)]}], 0.1)
+        return eval(source, vars(lib.optim.lr_scheduler) | {"o": optimiser, "np": np})
+
+    ours, theirs = made(el), made(torch)
+    for number in range(11):
+        found, wanted = ([(g["lr"], *g["betas"]) for g in each.optimizer.param_groups] for each in (ours, theirs))
+        assert_close(found, wanted, 1e-12)
+        for each in (ours, theirs):
+            each.step(*[max(3 - number, 1)] * ("Plateau" in source))
+        if number == 4:
+            el.save(ours.state_dict(), tmp_path / "schedule")
+            (ours := made(el)).load_state_dict(el.load(tmp_path / "schedule"))
+
+
+def test_a_resumed_run_has_the_same_bits_and_a_step_is_traced_once(tmp_path):
+    def run(seed, steps, resume=None):
+        el.manual_seed(seed)
+        model, traces = nn.Sequential(nn.Linear(None, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 1)), []
+        optimiser = el.optim.AdamW([{"params": model[:2].parameters()}, {"params": model[3].parameters(), "eps": 0.1}])
+        parts = {"model": model, "optimiser": optimiser, "schedule": el.optim.lr_scheduler.OneCycleLR(optimiser, 1, 9)}
+
+        @el.jit
+        def step():
+            traces.append(None)
+            grads = el.grad(lambda model: model(el.randn(8, 3)).square().mean())(model)
+            nn.utils.clip_grad_norm_(grads, 0.1)
+            optimiser.step(grads)
+
+        if resume:
+            for name, part in parts.items():
+                part.load_state_dict(resume[name])
+            el.set_rng_state(resume["random"])
+        for _ in range(steps):
+            step()
+            parts["schedule"].step()
+        assert len(traces) == 1
+        el.save({name: part.state_dict() for name, part in parts.items()} | {"random": el.get_rng_state()}, path)
+        return el.load(path)
+
+    path = tmp_path / "run"
+    resumed, unbroken = (
+        tree.map_leaves(lambda leaf: leaf.numpy().tobytes() if isinstance(leaf, el.Tensor) else leaf, state)
+        for state in (run(1, 3, resume=run(0, 3)), run(0, 6))
+    )
+    assert resumed == unbroken
+
+
+@pytest.mark.parametrize("norm_type", [2, float("inf")])
+def test_clipping_follows_pytorch(norm_type, rng):
+    arrays = [rng.standard_normal(shape, np.float32) for shape in ((3, 2), (4,), ())]
+    ours, theirs = dict(enumerate(map(el.tensor, arrays))), list(map(torch.tensor, arrays))
+    for each in theirs:
+        each.grad = each.clone()
+    for bound in (100.0, 1.0):
+        totals = (lib.nn.utils.clip_grad_norm_(given, bound, norm_type) for lib, given in ((el, ours), (torch, theirs)))
+        assert_close(*totals)
+        assert_close(ours, [each.grad for each in theirs])
+    nn.utils.clip_grad_value_(ours.values(), 0.2)
+    assert_close(ours, [each.grad.clamp(-0.2, 0.2) for each in theirs])
+    with pytest.raises(RuntimeError, match="not finite"):
+        nn.utils.clip_grad_norm_([el.tensor(np.nan)], 1.0, norm_type, True)
+    with pytest.raises(el.TraceError, match="not the parameters"):
+        nn.utils.clip_grad_norm_(nn.Linear(1, 1).parameters(), 1.0)
+
+
+def test_frozen_parameters_have_no_gradient():
+    model = nn.Sequential(nn.Embedding.from_pretrained(el.ones(2, 1)), nn.Linear(1, 1))
+    gradient = el.jit(el.grad(lambda model: model(el.tensor([1])).sum()))
+    assert list(gradient(model)) == list(gradient(copy.deepcopy(model))) == ["1.weight", "1.bias"]
+    model.requires_grad_()[1].bias.requires_grad = False
+    assert list(gradient(model)) == ["0.weight", "1.weight"]
+
+
+def test_an_optimiser_refuses_what_does_not_fit():
+    weight = el.ones(2)
+    optimiser = el.optim.Adam([weight])
+    with pytest.raises(ValueError, match="only once"):
+        optimiser.add_param_group({"params": weight})
+    with pytest.raises(ValueError, match="lr must not be negative"):
+        optimiser.add_param_group({"params": el.ones(1), "lr": -1})
+    with pytest.raises(TypeError, match="no setting 'momentum'"):
+        el.optim.Adam([weight], momentum=0.9)
+    before = optimiser.state_dict()
+    with pytest.raises(ValueError, match=r"'exp_avg' of shape \(3,\)"):
+        optimiser.load_state_dict({"state": {0: {"exp_avg": el.ones(3)}}, "param_groups": [{"params": [0], "lr": 5}]})
+    assert optimiser.state_dict() == before
+    with pytest.raises(el.TraceError, match="outside the compiled function"):
+        el.jit(el.optim.lr_scheduler.StepLR(optimiser, 1).step)()
 
 
 class Tied(nn.Module):

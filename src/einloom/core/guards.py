@@ -22,7 +22,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from einloom.core.kind import Kind
-from einloom.core.state import Stateful
+from einloom.core.state import Settings, Stateful, are_floats
 from einloom.core.tensor import Tensor, TraceError
 from einloom.core.trace import Trace
 from einloom.ir.dtype import DType
@@ -233,6 +233,8 @@ class Watch:
             source = slot.template.format(name(slot.holder), name(slot.key))
             if slot.run_time and type(slot.value) is float:
                 found.append(f"type({source}) is float")
+            elif isinstance(slot.holder, Settings) and are_floats(slot.value):
+                found.append(f"{name(are_floats)}({source}) and len({source}) == {len(slot.value)}")
             elif isinstance(slot.value, (*_VALUES, tuple)):
                 found.append(f"{source} is {name(slot.value)} or {name(_same)}({source}, {name(slot.value)})")
             else:

@@ -5,18 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from einloom.core.script import Number
 from einloom.core.tensor import Tensor, active
 
 
-def supplied(holder: dict[Any, Any], key: Any, value: float) -> Any:
-    """`holder[key]`, which under `jit` is read again at each call."""
+def are_floats(value: Any) -> bool:
+    """Whether a setting is a tuple of floats, such as Adam's betas."""
+    return type(value) is tuple and all(type(each) is float for each in value)
+
+
+def supplied(holder: dict[Any, Any], key: Any, value: Any) -> Any:
+    """`holder[key]`, a float or a tuple of them, which under `jit` is read again at each call."""
     trace = active.get()
     if trace is None or trace.is_eager:
         return value
     script = trace.script
-    getter = script.constant(dict.__getitem__)
-    return Number(script, script.assign(f"{getter}({script.constant(holder)}, {script.constant(key)})"), value)
+    source = f"{script.constant(dict.__getitem__)}({script.constant(holder)}, {script.constant(key)})"
+    if type(value) is tuple:
+        return tuple(Number(script, script.assign(f"{source}[{n}]"), each) for n, each in enumerate(value))
+    return Number(script, script.assign(source), value)
 
 
 class Stateful:
@@ -29,12 +38,27 @@ class Stateful:
         return value
 
 
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
+
+
 class Settings(dict[str, Any], Stateful):
-    """A dict whose float items are run-time values under `jit`."""
+    """A dict whose floats, and tuples of floats, are run-time values under `jit`. NumPy's numbers become Python's."""
+
+    def __init__(self, items: Any = ()) -> None:
+        super().__init__()
+        self.update(items)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, tuple(map(_plain, value)) if type(value) is tuple else _plain(value))
+
+    def update(self, items: Any = (), /, **more: Any) -> None:
+        for key, value in dict(items, **more).items():
+            self[key] = value
 
     def __getitem__(self, key: str) -> Any:
         value = super().__getitem__(key)
-        return supplied(self, key, value) if type(value) is float else value
+        return supplied(self, key, value) if type(value) is float or are_floats(value) else value
 
     def get(self, key: str, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
