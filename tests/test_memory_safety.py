@@ -1,9 +1,13 @@
 """A program writes what it was told to write, when it may, and nothing else."""
 
+import mmap
+import re
+
 import numpy as np
 import pytest
 
 import einloom as el
+from einloom.core import script
 
 both_ways = pytest.mark.parametrize("wrap", [lambda function: function, el.jit], ids=["eager", "jit"])
 
@@ -68,3 +72,112 @@ def test_a_changed_copy_of_an_argument_has_memory_of_its_own():
         function(x, el.zeros(2))
     assert x.tolist() == [1, 1, 1]
     assert (function(x, el.zeros(3))[0].tolist(), x.tolist()) == ([2, 1, 1], [7, 7, 7])
+
+
+OUT = {
+    "pointwise": lambda x, out: el.add(x, x.T, out=out),
+    "product": lambda x, out: el.matmul(x, x, out=out),
+    "einsum": lambda x, out: el.einsum("i k, j k -> i j", x, x, out=out),
+    "reduction": lambda x, out: el.sum(x, 0, out=out[0]),
+    "softmax": lambda x, out: el.softmax(x, 0, out=out),
+    "running sum": lambda x, out: el.cumsum(x, 1, out=out),
+    "sort": lambda x, out: el.sort(x, 0, out=(out, el.zeros(x.shape, dtype=el.int64))),
+    "gather": lambda x, out: el.gather(x, 0, x.long(), out=out),
+    "join": lambda x, out: el.cat([x[30:], x[:30]], out=out),
+}
+
+
+@both_ways
+@pytest.mark.parametrize("name", OUT)
+def test_out_may_overlap_an_input_in_any_way(name, wrap, rng):
+    function = wrap(OUT[name])
+    for where in (lambda memory: memory[:70], lambda memory: memory[3:], lambda memory: memory[:70].T[::-1]):
+        memory = el.tensor(rng.integers(0, 70, (73, 70)), el.float32)
+        wanted = memory.clone()
+        function(memory[:70].clone(), where(wanted))
+        function(memory[:70], where(memory))
+        np.testing.assert_array_equal(memory, wanted)
+
+
+def _writers(x):
+    """A call of every in-place method of a dense tensor, and of each other way to write."""
+    one, index, mask = el.ones(x.shape, dtype=x.dtype), el.zeros(x.shape, dtype=el.int64), el.ones(x.shape).bool()
+    arguments = [(), (one,), (one, one), (1, 0, 1), (mask, one), (mask, 1), (index, one), (0, index, one)]
+    arguments += [(0, index[0], one), (0, index[0], 1), (1,), (0, 1)]
+    for name in dir(el.Tensor):
+        if name.endswith("_") and not re.match("_|set_|.*resize", name):  # those rebind the tensor
+            yield name, [lambda x=x, name=name, given=given: getattr(x, name)(*given) for given in arguments]
+    for key in (0, ..., index[0], mask):
+        yield "setitem", [lambda x=x, key=key: x.__setitem__(key, 1)]
+    yield "out", [lambda: el.neg(one, out=x)]
+    yield "vmap", [lambda: el.vmap(lambda row: row.add_(1))(x)]
+    yield "scan", [lambda: el.scan(lambda c, _: (c, x.add_(1)), 0.0, length=2)]
+
+
+@both_ways
+def test_read_only_memory_is_never_written(wrap):
+    """The page is mapped without permission to write, so a write would crash."""
+    page, refused = mmap.mmap(-1, mmap.PAGESIZE, prot=mmap.PROT_READ), {}
+    for dtype in (np.float32, np.int32):
+        for name, calls in _writers(el.asarray(np.frombuffer(page, dtype, 9).reshape(3, 3))):
+            for call in calls * (not refused.get(name)):
+                with pytest.raises((ValueError, TypeError, IndexError)) as raised:
+                    wrap(call)()
+                if refused.setdefault(name, False) or "read-only" in str(raised.value):
+                    refused[name] = True
+                    break
+    assert len(refused) > 80 and [name for name in refused if not refused[name]] == []
+
+
+BAD_INDEX = {
+    "setitem": lambda x, index: x.__setitem__(index, 1.0),
+    "index_add_": lambda x, index: x.index_add_(0, index, el.ones(index.shape)),
+    "index_copy_": lambda x, index: x.index_copy_(0, index, el.ones(index.shape)),
+    "index_fill_": lambda x, index: x.index_fill_(0, index, 1),
+    "scatter_": lambda x, index: x.scatter_(0, index, 1.0),
+    "scatter_add_": lambda x, index: x.scatter_add_(0, index, el.ones(index.shape)),
+    "put_": lambda x, index: x.put_(index, el.ones(index.shape)),
+    "gather": lambda x, index: el.gather(el.ones(x.shape), 0, index, out=x),
+    "index_select": lambda x, index: el.index_select(el.ones(x.shape), 0, index, out=x),
+    "take": lambda x, index: el.take(el.ones(x.shape), index, out=x),
+}
+
+
+@both_ways
+@pytest.mark.parametrize("name", BAD_INDEX)
+def test_a_bad_last_index_stops_every_write(name, wrap):
+    x, index = el.zeros(50_000), el.arange(50_000)
+    for bad in (50_000, -50_001, 2**63 - 1, -(2**63)):
+        index[-1] = bad
+        with pytest.raises(IndexError, match=f"{bad} .* 50000"):
+            wrap(BAD_INDEX[name])(x, index)
+    assert not x.numpy().any()
+
+
+@pytest.mark.parametrize("read", [lambda x, i: x[i], lambda x, i: el.scan(lambda c, j: (c + x[j], None), 0.0, i)[0]])
+def test_a_compiled_program_checks_before_earlier_writes_too(read):
+    @el.jit
+    def function(count, rows, index):
+        count += 1
+        rows[0] = 5
+        return read(el.ones(3), index)
+
+    count, rows = el.zeros(()), el.zeros(4, 4)
+    with pytest.raises(IndexError):
+        function(count, rows, el.tensor([0, 3]))
+    assert not count.item() and not rows.numpy().any()
+
+
+def test_names_and_labels_never_reach_generated_code(monkeypatch):
+    text, sources = 'quokka"; }\n@evil = global i8 0 #', []
+    monkeypatch.setattr(script, "exec", lambda source, scope: sources.append(source) or exec(source, scope), False)
+    settings = {text: 2}
+
+    def function(inputs, mode, **options):
+        x = el.einsum("quokka_rows quokka_columns -> quokka_columns", el.label(inputs[text], text))
+        return {text: x.rename("quokka") * settings[text] * options[text], mode: mode}
+
+    arguments = {text: el.label(el.ones(3, 2), text)}, text + "!"
+    assert el.jit(function)(*arguments, **{text: 0.5})[text].tolist() == [3, 3]
+    sources += [kernel.llvm for kernel in el.explain(function, *arguments, **{text: 0.5}).kernels]
+    assert len(sources) > 1 and not any("quokka" in source for source in sources)

@@ -82,10 +82,24 @@ CASES = [
     (lambda x: F.max_pool1d(x[None], 2, return_indices=True)[1][0], [-inf] * 4, [0, 2]),
     (summed_gradient(pooled(F.max_pool1d, 2, 1)), [5, 3, 1, 2, 5], [1, 1, 0, 1, 1]),
     (lambda x: el.fma(x[0], x[0], x[1]), [1 + 2**-12, -(1 + 2**-11)], 2**-24),
+    (
+        lambda x: el.fake_quantize_per_channel_affine(x, el.ones(2), el.zeros(2).int(), 0, -128, 127),
+        [inf, 1e30],
+        [127] * 2,
+    ),
+    (lambda x: el.cdist(x[:, None], x[:, None]).diagonal(), [10000 + n / 3 for n in range(26)], [0] * 26),
+    (lambda x: el.stack([el.maximum(x, -x), el.minimum(-x, x), x.clamp(0, 1)]), [nan], [[nan]] * 3),
+    (lambda x: el.stack([x.max(0).values, x.min(0).values, x.cummax(0).values[-1]]), [2, nan, 7, 1], [nan] * 3),
+    (
+        lambda x: F.interpolate(x.view(1, 1, 1, 1, 3), scale_factor=(1, 1, 2.25)).flatten(),
+        [0, 1, 2],
+        [0, 0, 0, 1, 1, 2],
+    ),
 ]
+both_ways = pytest.mark.parametrize("wrap", [lambda function: function, el.jit], ids=["eager", "jit"])
 
 
-@pytest.mark.parametrize("wrap", [lambda function: function, el.jit], ids=["eager", "jit"])
+@both_ways
 @pytest.mark.parametrize(("function", "values", "expected"), CASES)
 def test_right_answer(function, values, expected, wrap):
     np.testing.assert_allclose(wrap(function)(el.tensor(values, el.float32)), expected, rtol=1e-6)
@@ -96,12 +110,41 @@ def test_long_sums_stay_accurate(shape):
     x, dims = el.full(shape, 0.1), [dim for dim, size in enumerate(shape) if size > 3]
     np.testing.assert_allclose(x.sum(dims), 1e5, rtol=1e-6)
     np.testing.assert_allclose(el.jit(lambda x: (x * x).sum(dims).sqrt())(x), 100, rtol=1e-6)
-    np.testing.assert_allclose([x.norm(2, dims), x.norm(1, dims) / 1000], 100, rtol=1e-6)
+    for wrap in (lambda function: function, el.jit):
+        np.testing.assert_allclose(wrap(lambda x: [x.norm(2, dims), x.norm(1, dims) / 1000])(x), 100, rtol=1e-6)
 
 
-def test_there_is_no_median_of_no_integers():
+@both_ways
+def test_there_is_no_median_of_no_integers(wrap):
     with pytest.raises(ValueError, match="no median"):
-        el.zeros(0, dtype=el.int32).median()
+        wrap(el.median)(el.zeros(0, dtype=el.int32))
+
+
+@both_ways
+def test_dirichlet_draws_at_tiny_concentrations_lie_near_a_corner(wrap):
+    draws = wrap(el.aten._sample_dirichlet)(el.full((2000, 2), 1e-4), el.Generator(0)).numpy()
+    assert (abs(draws[:, 0] - 0.5) < 0.1).sum() <= 3 and 900 < (draws[:, 0] > 0.5).sum() < 1100
+
+
+@both_ways
+def test_a_sparse_entry_outside_the_matrix_is_named(wrap):
+    with pytest.raises(IndexError, match=r"index 2 .* size 2"):
+        wrap(lambda indices: el.sparse_coo_tensor(indices, el.ones(1), (2, 2)).to_dense())(el.tensor([[0], [2]]))
+
+
+@both_ways
+def test_a_reversed_view_through_dlpack(wrap):
+    class Foreign:
+        __dlpack__ = np.arange(40.0)[::-1].__dlpack__
+
+    assert wrap(lambda x: x + 1)(el.from_dlpack(Foreign())).tolist() == list(range(40, 0, -1))
+
+
+def test_results_are_never_stale():
+    k, function = 2, el.jit(lambda x: x * k)
+    kept = [function(el.full((5000,), float(n))) for n in range(4)]
+    k = 3
+    assert [each[0].item() for each in (*kept, function(el.ones(5000)))] == [0, 2, 4, 6, 3]
 
 
 def test_half_types_accumulate_in_float32():
@@ -126,8 +169,9 @@ def test_a_fully_masked_query_attends_to_nothing():
     assert F.scaled_dot_product_attention(x, x, x, el.tensor([[False], [True]])).tolist() == [[0] * 3, [1] * 3]
 
 
-def test_offsets_beyond_32_bits():
+@both_ways
+def test_offsets_beyond_32_bits(wrap):
     memory = np.zeros(2**31 + 1, np.uint8)
     memory[:: 2**30] = 1, 2, 4
     x = el.asarray(memory[:: 2**30])
-    assert (x.sum().item(), x.argmax().item()) == (7, 2)
+    assert (wrap(el.sum)(x).item(), wrap(el.argmax)(x).item()) == (7, 2)

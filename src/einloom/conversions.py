@@ -16,6 +16,7 @@ from einloom.sparse import tensor as sparse
 
 def _sparse_only(name: str) -> Callable[..., sparse.Sparse]:
     def method(input: Any, *args: Any, **kwargs: Any) -> sparse.Sparse:
+        """PyTorch's method of this name, which only sparse tensors have."""
         if not isinstance(input, sparse.Sparse):
             raise TypeError(f"`{name}` is a method of sparse tensors; see `.to_sparse()`")
         return getattr(input, name)(*args, **kwargs)
