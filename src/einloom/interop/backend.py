@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node, map_arg
 
 from einloom.aten import OPERATORS
@@ -24,6 +23,7 @@ from einloom.core.dispatch import Dispatcher
 from einloom.core.tensor import Tensor, TraceError
 from einloom.interop import nodes
 from einloom.interop.memory import borrow, hand_over
+from einloom.interop.partition import partition
 from einloom.ir.dtype import uint64
 from einloom.ops.create import to, zeros
 from einloom.ops.random import Generator
@@ -186,7 +186,7 @@ def backend(module: GraphModule, examples: Sequence[Any], **settings: Any) -> Ca
     compiler = aot_autograd(
         fw_compiler=Compiled,
         decompositions=decompositions(),
-        partition_fn=partial(min_cut_rematerialization_partition, compiler="inductor"),
+        partition_fn=partition,
         keep_inference_input_mutations=True,
     )
     return compiler(module, examples)
