@@ -17,6 +17,7 @@ def r(*shape):
 
 X, IMAGES, VOLUMES = r(4, 6), r(2, 3, 7, 6), r(1, 2, 5, 4, 6)
 MASK, V, G = r(4, 6) > 0.5, r(4, 3, 2), r(4, 1, 1)
+PLACES = (r(4, 6).abs() * 3).long() % 6
 NORMS = torch.norm_except_dim(V)
 STATS = (r(3), r(3).abs() + 1)
 SAME = {
@@ -57,6 +58,14 @@ SAME = {
     "_unique": (MASK.long(), True, True),
     "unique_dim_consecutive": (MASK[:, :1].long(), 0),
     "zero": (X,),
+    "any": (MASK, []),
+    "constant_pad_nd": (IMAGES, [1, -2, 0, 3], 1.5),
+    "copy": (X, MASK[0]),
+    "embedding_dense_backward": (V, PLACES[:, :3], 7, 1, True),
+    "index_put": (V, [None, PLACES[0, :4] % 2], r(4, 1), True),
+    "native_group_norm": (IMAGES, r(3), None, 2, 3, 42, 3, 1e-3),
+    "native_layer_norm": (V, [3, 2], r(3, 2), None, 1e-3),
+    "_safe_softmax": (X.masked_fill(MASK[:, :1], float("-inf")), 1),
     "lift": (X,),
     "lift_fresh_copy": (X,),
     "_to_cpu": ([X, V],),
@@ -120,6 +129,29 @@ def test_out_and_jit(name):
             el.jit(function)(*to_einloom(arguments))
     else:
         assert_close(el.jit(function)(*to_einloom(arguments)), wanted)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "prod", "mean", "amax", "amin"])
+@pytest.mark.parametrize("include_self", [True, False])
+def test_scatter_reduce(reduce, include_self):
+    def function(lib, base, source):
+        return lib.scatter_reduce(
+            base, 1, PLACES[:3, :5] if lib is torch else places, source, reduce, include_self=include_self
+        )
+
+    base, source = (X * 2).round().requires_grad_(), (X.flip(1) * 2).round().requires_grad_()  # with ties and zeros
+    wanted, places = function(torch, base, source[:3, :5]), to_einloom(PLACES[:3, :5])
+    found, pullback = el.vjp(lambda *args: function(el, *args), *to_einloom((base, source)))
+    compare([found, pullback(to_einloom(X))], [wanted, torch.autograd.grad(wanted, (base, source), X)])
+    if include_self:
+        compare(function(el, *to_einloom((base.long(), source.long()))), function(torch, base.long(), source.long()))
+
+
+def test_scatter_with_a_reduction_over_long_rows():
+    places, source = (r(2, 300).abs() * 3).long() % 6, 1 + r(2, 300) / 9
+    for reduce, src in (("multiply", source), ("add", source), ("multiply", 1.01)):
+        wanted = torch.scatter(X, 1, places, src, reduce=reduce)
+        compare(el.scatter(*to_einloom((X, 1, places, src)), reduce=reduce), wanted)
 
 
 def test_overloads_and_atens_names_for_out():

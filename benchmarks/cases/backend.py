@@ -53,6 +53,21 @@ ARCHITECTURES = {
 }
 
 
+def _multiply_adds(name, length):
+    """Of one sample's forward pass."""
+
+    def layers(count, width, weights, tokens=length):
+        return count * tokens * (weights + 2 * tokens * width)
+
+    return {
+        "bert": layers(6, 384, 12 * 384**2),
+        "gpt2": layers(6, 768, 12 * 768**2) + length * 768 * 50257,
+        "llama": layers(8, 576, 576 * (2 * 576 + 2 * 192 + 3 * 1536)) + length * 576 * 32000,
+        "vit": layers(12, 384, 12 * 384**2, 197) + 196 * 768 * 384,
+        "resnet": 1.8136e9,
+    }[name]
+
+
 def build(name, tiny=False):
     import torch
     import transformers
@@ -141,9 +156,9 @@ def cases(rng):
         for label, training in (("infer", False), ("train", True)):
             call = partial(model_call, name, count, length, training)
             runners = {"einloom": partial(call, "einloom"), "torch": partial(call, None)}
-            yield Case(
-                f"backend/{name}-{label}", 1.3, (), runners, tolerance=1e-2 if training else 1e-4, summary=_sample
-            )
+            flops = 2 * count * _multiply_adds(name, length) * (3 if training else 1)
+            tolerance = 1e-2 if training else 1e-4  # a unit that rounds to the other side of 0 changes a gradient
+            yield Case(f"backend/{name}-{label}", 1.3, (), runners, flops, tolerance=tolerance, summary=_sample)
         first = partial(_cold, name, count, length, True)
         runners = {"einloom": partial(first, "einloom"), "torch.compile": partial(first, "inductor")}
         yield Case(f"backend-cold/{name}", 5, (), runners, measured=True)
