@@ -12,7 +12,8 @@ import numpy as np
 class Case:
     """`runners` maps a library to a function from the NumPy inputs to the call to time.
 
-    A case that is `measured` has runners that return seconds themselves. `flops` counts vector operations, with a
+    A case that is `measured` has runners that return their figure themselves, in `unit`: "s" or "B".
+    `flops` counts vector operations, with a
     multiply-add as two; `nbytes` is the least memory traffic. Libraries must agree on the `summary` of the results
     of their first `calls`.
     """
@@ -27,6 +28,7 @@ class Case:
     measured: bool = False
     summary: Callable = np.asarray
     calls: int = 1
+    unit: str = "s"
 
     def arrays(self, seed):
         """Each input is a shape to fill with normal values, or a function of a generator."""

@@ -1,9 +1,14 @@
 """Converts PyTorch's arguments to einloom's, and compares the results."""
 
+from contextvars import ContextVar
+
 import numpy as np
 import torch
 
 import einloom as el
+
+# Where einloom runs. PyTorch, the reference, always runs on the CPU.
+device = ContextVar("device", default="cpu")
 
 
 def to_einloom(value):
@@ -11,14 +16,19 @@ def to_einloom(value):
     if isinstance(value, torch.Tensor):
         value = value.detach()
         whole = value.as_strided([value.untyped_storage().nbytes() // value.itemsize], [1], 0)
-        return el.as_strided(el.from_dlpack(whole.clone()), value.shape, value.stride(), value.storage_offset())
+        memory = el.from_dlpack(whole.clone()).to(device.get())
+        return el.as_strided(memory, value.shape, value.stride(), value.storage_offset())
     if isinstance(value, torch.dtype | torch.memory_format):
         return getattr(el, str(value).removeprefix("torch."))
     if isinstance(value, dict):
         return {key: to_einloom(each) for key, each in value.items()}
     if isinstance(value, tuple | list):
         return (list if isinstance(value, list) else tuple)(map(to_einloom, value))
-    return str(value) if isinstance(value, torch.device) else value
+    return device.get() if isinstance(value, torch.device | str) and str(value) == "cpu" else value
+
+
+def to_torch(tensor):
+    return torch.from_dlpack(tensor.cpu())
 
 
 def flat(value):
@@ -35,7 +45,7 @@ def compare(found, wanted, values=True, tolerance=1e-4):
         if ours is None or theirs is None:
             assert ours is theirs, "only one result is None"
             continue
-        theirs = el.from_dlpack(theirs.detach())
+        ours, theirs = ours.cpu(), el.from_dlpack(theirs.detach())
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), (
             f"{ours.dtype} {ours.shape}, not {theirs.dtype} {theirs.shape}"
         )

@@ -2,6 +2,7 @@
 for them through `einloom.aten`, and its error inputs."""
 
 import warnings
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -9,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import einloom as el
-from conformance.bridge import compare, flat, to_einloom
+from conformance.bridge import compare, device, flat, to_einloom, to_torch
 from conformance.differences import NotRefused, WrongGradient, deliberate
 from conformance.entries import ATEN, RANDOM, op_info, public
 from einloom.core import tree
@@ -88,7 +89,10 @@ def check_sample(entry, sample):
     with Replay(ATEN.get(entry, ()), values):
         wanted = info.op(*arguments, **sample.kwargs)
         weights, gradients = _gradients(_varying(wanted) if values and _varying(given) else [], _varying(given))
-    compare(public(entry)(*ours[0], **ours[1]), wanted, values)
+    found = public(entry)(*ours[0], **ours[1])
+    compare(found, wanted, values)
+    for place in {each.device for each in flat(ours) if isinstance(each, el.Tensor)}:
+        assert all(each.device == place for each in flat(found) if each is not None), f"a result is not on {place}"
     # Without autograd, the operators that PyTorch composes from others reach the replay too.
     with torch.inference_mode(), Replay(ATEN.get(entry, ()), values):
         info.op(*tree_map_only(torch.Tensor, torch.Tensor.detach, arguments), **options)
@@ -99,6 +103,8 @@ def check_sample(entry, sample):
 def check_error(entry, sample):
     try:
         public(entry)(*to_einloom((sample.input, *sample.args)), **to_einloom(_options(sample.kwargs)))
+        if device.get() != "cpu":
+            el.cuda.synchronize()
     except REFUSALS:
         return
     raise NotRefused("no error was raised")
@@ -115,7 +121,7 @@ def check_transforms(entry, sample):
         copies = tree.map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, el.Tensor) else leaf, (args, options))
         return flat(public(entry)(x.clone(), *copies[0], **copies[1]))
 
-    wanted = [torch.from_dlpack(each) for each in traced(x)]
+    wanted = [to_torch(each) for each in traced(x)]
     try:
         compare(el.jit(traced)(x), wanted)
     except el.TraceError as error:
@@ -126,7 +132,7 @@ def check_transforms(entry, sample):
     if x.is_floating_point() and wanted and wanted[0].is_floating_point():
         direction, (result, pullback) = el.ones_like(x), el.vjp(lambda x: traced(x)[0], x)
         forward = el.jvp(lambda x: traced(x)[0], (x,), (direction,))[1].double().sum()
-        compare(forward, torch.from_dlpack(pullback(el.ones_like(result))[0].double().sum()), tolerance=1e-2)
+        compare(forward, to_torch(pullback(el.ones_like(result))[0].double().sum()), tolerance=1e-2)
 
 
 def checks(entry, dtype, strided, transforms):
@@ -145,10 +151,11 @@ def checks(entry, dtype, strided, transforms):
         yield error.sample_input, str(error.error_regex), partial(check_error, entry, error.sample_input)
 
 
-def run(entry, choose=list, dtype=None, strided=False, transforms=False):
+def run(entry, choose=list, dtype=None, strided=False, transforms=False, on="cpu"):
     """The number of checks that passed, the number that differ on purpose, and the failures."""
     passed, excused, failures = 0, 0, []
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), ExitStack() as undo:
+        undo.callback(device.reset, device.set(on))
         for sample, message, check in choose(list(checks(entry, dtype, strided, transforms))):
             try:
                 check()

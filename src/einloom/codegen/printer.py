@@ -11,11 +11,13 @@ from einloom.ir.dtype import DType, bool_, float16, float32, int32, int64
 from einloom.ir.loops import POINTER, Block, Builder, Loop, Repeat, Value, When
 
 
-def _type(value: Value) -> str:
+def type_of(value: Value) -> str:
     return vector_of(scalar_type(value.dtype), value.lanes)
 
 
-class _Printer:
+class Printer:
+    convention = ""
+
     def __init__(self, target: Target, defined: Sequence[str]) -> None:
         self.target, self.defined = target, defined
         self.lines: list[str] = []
@@ -39,7 +41,7 @@ class _Printer:
         return self.names[value]
 
     def typed(self, value: Value) -> str:
-        return f"{_type(value)} {self.name(value)}"
+        return f"{type_of(value)} {self.name(value)}"
 
     def emit(self, instruction: str) -> str:
         name = f"%v{next(self.numbers)}"
@@ -56,17 +58,24 @@ class _Printer:
         return ""
 
     def pair(self, value: Value) -> tuple[str, str]:
-        return _type(value), self.name(value)
+        return type_of(value), self.name(value)
 
     def start(self, label: str) -> None:
         self.label = label
         self.lines.append(f"{label}:")
 
+    def alignment(self, value: Value) -> int:
+        return value.dtype.itemsize
+
+    def module(self, attributes: str) -> str:
+        ending = f"attributes #0 = {{ nounwind {attributes} }}"
+        return "\n".join([f'target triple = "{self.target.triple}"', *self.lines, *self.globals, ending, ""])
+
     def function(self, builder: Builder) -> None:
         self.names.update({value: f"%a{place}" for place, value in enumerate(builder.parameters)})
-        result = _type(builder.result) if builder.result else "void"
+        result = type_of(builder.result) if builder.result else "void"
         parameters = ", ".join(map(self.typed, builder.parameters))
-        self.lines.append(f"define {result} @{builder.name}({parameters}) #0 {{")
+        self.lines.append(f"define {self.convention}{result} @{builder.name}({parameters}) #0 {{")
         self.start("entry")
         for cell in builder.cells:
             dtype, lanes = cell.detail
@@ -131,11 +140,11 @@ class _Printer:
             return self.emit(f"{instruction} {self.typed(operands[0])}, {self.name(operands[1])}")
         if intrinsic := spelling(INTRINSICS, op, dtype):
             suffix = mangled(scalar_type(dtype), value.lanes)
-            return self.call(_type(value), f"llvm.{intrinsic}.{suffix}", *map(self.pair, operands))
+            return self.call(type_of(value), f"llvm.{intrinsic}.{suffix}", *map(self.pair, operands))
         return getattr(self, f"op_{op}")(value, *operands)
 
     def select(self, test: str, value: Value, chosen: str, otherwise: str) -> str:
-        kind = _type(value)
+        kind = type_of(value)
         return self.emit(f"select {vector_of('i1', value.lanes)} {test}, {kind} {chosen}, {kind} {otherwise}")
 
     def divide(self, value: Value) -> str:
@@ -163,12 +172,14 @@ class _Printer:
     def op_neg(self, value: Value, x: Value) -> str:
         if x.dtype.is_floating_point:
             return self.emit(f"fneg {self.typed(x)}")
-        return self.emit(f"sub {_type(x)} zeroinitializer, {self.name(x)}")
+        return self.emit(f"sub {type_of(x)} zeroinitializer, {self.name(x)}")
 
     def op_abs(self, value: Value, x: Value) -> str:
         if not x.dtype.is_signed:
             return self.name(x)
-        return self.call(_type(x), f"llvm.abs.{mangled(scalar_type(x.dtype), x.lanes)}", self.pair(x), ("i1", "false"))
+        return self.call(
+            type_of(x), f"llvm.abs.{mangled(scalar_type(x.dtype), x.lanes)}", self.pair(x), ("i1", "false")
+        )
 
     def op_not(self, value: Value, x: Value) -> str:
         return self.emit(f"xor {self.typed(x)}, {constant(-1, x.dtype, x.lanes)}")
@@ -179,10 +190,10 @@ class _Printer:
     def op_scale(self, value: Value, x: Value, exponent: Value) -> str:
         name = f"llvm.x86.avx512.mask.scalef.{'ps' if x.dtype is float32 else 'pd'}.512"
         all_lanes, current_rounding = (f"i{x.lanes}", "-1"), ("i32", "4")
-        return self.call(_type(x), name, self.pair(x), self.pair(exponent), self.pair(x), all_lanes, current_rounding)
+        return self.call(type_of(x), name, self.pair(x), self.pair(exponent), self.pair(x), all_lanes, current_rounding)
 
     def op_cast(self, value: Value, x: Value) -> str:
-        source, to, lanes, kind = x.dtype, value.dtype, value.lanes, _type(value)
+        source, to, lanes, kind = x.dtype, value.dtype, value.lanes, type_of(value)
         half = vector_of("half", lanes)
         if source is float16:
             return self.emit(f"fpext {half} {self.emit(f'bitcast {self.typed(x)} to {half}')} to {kind}")
@@ -208,10 +219,10 @@ class _Printer:
         return self.name(x) if to.bits == source.bits else self.emit(f"trunc {self.typed(x)} to {kind}")
 
     def op_bitcast(self, value: Value, x: Value) -> str:
-        return self.emit(f"bitcast {self.typed(x)} to {_type(value)}")
+        return self.emit(f"bitcast {self.typed(x)} to {type_of(value)}")
 
     def op_splat(self, value: Value, x: Value) -> str:
-        kind = _type(value)
+        kind = type_of(value)
         first = self.emit(f"insertelement {kind} poison, {self.typed(x)}, i32 0")
         return self.emit(f"shufflevector {kind} {first}, {kind} poison, <{value.lanes} x i32> zeroinitializer")
 
@@ -232,7 +243,7 @@ class _Printer:
         return self.emit(f"getelementptr {element}, {self.typed(pointer)}, {self.typed(count)}")
 
     def op_get(self, value: Value, cell: Value) -> str:
-        return self.emit(f"load {_type(value)}, {self.typed(cell)}")
+        return self.emit(f"load {type_of(value)}, {self.typed(cell)}")
 
     def op_set(self, value: Value, cell: Value, new: Value) -> str:
         self.lines.append(f"  store {self.typed(new)}, {self.typed(cell)}")
@@ -246,13 +257,13 @@ class _Printer:
         return name, pointer, self.name(mask) if mask else constant(True, bool_, lanes)
 
     def op_load(self, value: Value, address: Value, mask: Value | None = None) -> str:
-        kind = vector_of("i8", value.lanes) if value.dtype is bool_ else _type(value)
+        kind = vector_of("i8", value.lanes) if value.dtype is bool_ else type_of(value)
         if mask is None and address.lanes == 1:
-            loaded = self.emit(f"load {kind}, {self.typed(address)}, align {value.dtype.itemsize}")
+            loaded = self.emit(f"load {kind}, {self.typed(address)}, align {self.alignment(value)}")
         else:
             name, pointer, active = self.masked("load" if address.lanes == 1 else "gather", address, value, mask)
             lanes = (vector_of("i1", value.lanes), active)
-            loaded = self.call(kind, name, (_type(address), pointer), lanes, (kind, "zeroinitializer"))
+            loaded = self.call(kind, name, (type_of(address), pointer), lanes, (kind, "zeroinitializer"))
         return self.emit(f"icmp ne {kind} {loaded}, zeroinitializer") if value.dtype is bool_ else loaded
 
     op_fetch = op_load
@@ -263,14 +274,14 @@ class _Printer:
             kind = vector_of("i8", new.lanes)
             stored = kind, self.emit(f"zext {self.typed(new)} to {kind}")
         if mask is None and address.lanes == 1:
-            self.lines.append(f"  store {' '.join(stored)}, {self.typed(address)}, align {new.dtype.itemsize}")
+            self.lines.append(f"  store {' '.join(stored)}, {self.typed(address)}, align {self.alignment(new)}")
             return ""
         name, pointer, active = self.masked("store" if address.lanes == 1 else "scatter", address, new, mask)
-        return self.call("void", name, stored, (_type(address), pointer), (vector_of("i1", new.lanes), active))
+        return self.call("void", name, stored, (type_of(address), pointer), (vector_of("i1", new.lanes), active))
 
     def op_call(self, value: Value, *arguments: Value) -> str:
         """Calls the function that `detail` names, or else the first operand. No lanes means no result."""
-        result = _type(value) if value.lanes else "void"
+        result = type_of(value) if value.lanes else "void"
         if value.detail:
             return self.call(result, value.detail, *map(self.pair, arguments))
         self.lines.append(f"  call void {self.name(arguments[0])}({', '.join(map(self.typed, arguments[1:]))})")
@@ -298,9 +309,8 @@ class _Printer:
 
 
 def print_module(functions: Sequence[Builder], target: Target) -> str:
-    printer = _Printer(target, [function.name for function in functions])
+    printer = Printer(target, [function.name for function in functions])
     for function in functions:
         printer.function(function)
     width = 8 * target.vector_bytes
-    attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}'
-    return "\n".join([f'target triple = "{target.triple}"', *printer.lines, *printer.globals, attributes, ""])
+    return printer.module(f'"min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"')

@@ -1,4 +1,4 @@
-"""A plan: the data that the native runner executes."""
+"""A plan: the data that the native runner executes, or that is queued on a GPU."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from einloom.compiler.kernel import Kernel
+from einloom.compiler.target import Target
 from einloom.ir.graph import Host, Node
+from einloom.ir.loops import Builder
 
 
 class Place(NamedTuple):
@@ -25,6 +27,26 @@ class Launch:
     params: tuple[int, ...]
     tasks: int
     cycles: float
+
+
+class GridKernel(NamedTuple):
+    """The code that each of a block's `threads` runs on a GPU."""
+
+    target: Target
+    function: Builder
+    threads: int
+
+
+@dataclass(frozen=True)
+class GridLaunch:
+    """Runs `blocks` blocks of a GPU's kernel, each with `shared` bytes. It takes `pointers`, and then `params`."""
+
+    kernel: GridKernel
+    pointers: tuple[Place, ...]
+    params: tuple[int, ...]
+    blocks: int
+    shared: int
+    summary: str
 
 
 @dataclass(frozen=True)
@@ -80,7 +102,7 @@ class Plan:
     The last inputs are `packed` copies: each is given as the number of another input, and a formula of its memory.
     """
 
-    steps: tuple[Launch | Check | HostCall | Repeat, ...]
+    steps: tuple[Launch | GridLaunch | Check | HostCall | Repeat, ...]
     inputs: int
     results: int
     arena: int
@@ -88,9 +110,13 @@ class Plan:
     packed: tuple[tuple[int, Node], ...] = ()
 
     @property
+    def every_step(self) -> list[object]:
+        """The steps, with those of each scan's body in its place."""
+        return [each for step in self.steps for each in (step.body.every_step if isinstance(step, Repeat) else [step])]
+
+    @property
     def launches(self) -> list[Launch]:
-        nested = [step.body.launches if isinstance(step, Repeat) else [step] for step in self.steps]
-        return [step for steps in nested for step in steps if isinstance(step, Launch)]
+        return [step for step in self.every_step if isinstance(step, Launch)]
 
     @property
     def cycles(self) -> float:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from einloom.codegen.machine import host_target
 from einloom.compiler.pipeline import make_plan
 from einloom.core.layout import Layout, span_of
+from einloom.core.offload import load_on_gpu
 from einloom.core.tensor import Tensor, active, become, make
 from einloom.core.trace import Cell, Trace
 from einloom.ir import expr as ex
@@ -18,7 +19,9 @@ from einloom.ir import graph
 from einloom.ir.graph import Input, Node
 from einloom.ir.index import Index
 from einloom.runtime import runner
-from einloom.runtime.buffers import Array, allocator, before_write
+from einloom.runtime.buffers import Array, before_write
+from einloom.runtime.cuda.memory import DeviceArray, allocator_on
+from einloom.runtime.device import CPU, Device
 from einloom.runtime.executable import Argument, load
 
 
@@ -29,8 +32,12 @@ def _compiled(
     results: tuple[Node, ...],
     updates: tuple[tuple[Node, Node], ...],
     checks: tuple[Node, ...],
+    device: Device,
+    devices: tuple[Device, ...],
 ) -> Callable[..., Any]:
     """Nodes are interned, so recording the same operations again finds the same plan."""
+    if device is not CPU:
+        return load_on_gpu(device, devices, arguments, inputs, results, dict(updates), checks)
     return load(make_plan(host_target(), inputs, results, dict(updates), checks), arguments)
 
 
@@ -40,7 +47,7 @@ class EagerTrace(Trace):
     def __init__(self) -> None:
         super().__init__()
         self.made: list[weakref.ref[Tensor]] = []
-        self.known: dict[Node, Array] = {}
+        self.known: dict[Node, Any] = {}
 
     def tensor(self, layout: Layout, cell: Cell, offset: Index | int = 0) -> Tensor:
         made = super().tensor(layout, cell, offset)
@@ -63,7 +70,9 @@ class EagerTrace(Trace):
             found[node] = Argument(runner.FLOAT), number
         return found
 
-    def run(self, results: Sequence[Node], updates: dict[Node, Node]) -> list[Array]:
+    def run(self, results: Sequence[Node], updates: dict[Node, Node], homes: Sequence[Device] = ()) -> list[Any]:
+        """An array for each result: on its device in `homes`, or else where the program runs."""
+        homes = homes or [self.device] * len(results)
         checks, sources = list(self.checks), self.sources()
         roots = self.resolved([*results, *updates.values(), *checks])
         used = [node for node in graph.topological([*updates, *roots], sources) if node in sources]
@@ -74,10 +83,14 @@ class EagerTrace(Trace):
         targets = [inputs[used.index(node)] for node in updates]
         first, last = len(results), len(results) + len(updates)
         arguments = tuple([sources[node][0] for node in used])
-        run = _compiled(
-            tuple(inputs), arguments, tuple(roots[:first]), tuple(zip(targets, roots[first:last])), tuple(roots[last:])
-        )
-        arrays = [allocator(node.shape, node.dtype.numpy)() for node in results]
+        program = tuple(roots[:first]), tuple(zip(targets, roots[first:last])), tuple(roots[last:])
+        if self.device is CPU:
+            run = _compiled(tuple(inputs), arguments, *program, CPU, ())
+        else:
+            given = [self.device if type(sources[node][1]) is DeviceArray else CPU for node in used]
+            run = _compiled(tuple(inputs), arguments, *program, self.device, (*given, *homes))
+            run = partial(run, list(self.checks.values()))
+        arrays = [allocator_on(home, node.shape, node.dtype.numpy)() for node, home in zip(results, homes)]
         for node in updates:
             before_write(sources[node][1])
         if failure := run(*(sources[node][1] for node in used), *arrays):
@@ -85,18 +98,19 @@ class EagerTrace(Trace):
         self.checks.clear()
         return arrays
 
-    def compute(self, nodes: Sequence[Node]) -> None:
-        if pending := [node for node in dict.fromkeys(nodes) if node not in self.known]:
-            self.known.update(zip(pending, self.run(pending, {})))
+    def compute(self, homes: dict[Node, Device]) -> None:
+        if pending := [node for node in homes if node not in self.known]:
+            self.known.update(zip(pending, self.run(pending, {}, [homes[node] for node in pending])))
 
     def value_of(self, tensor: Tensor) -> Array:
         if self.scopes:
             return super().value_of(tensor)
         node = self.read(tensor)
         # Whatever Python holds is computed with it, so that a later read does not start from the beginning.
-        held = [self.locate(other)[0].node for other in self.alive()]
-        self.compute([node, *(other for other in held if not isinstance(other, Input))])
-        values = self.known[node].view()
+        held = [self.locate(other)[0] for other in self.alive()]
+        self.compute({node: tensor.device} | {c.node: c.device for c in held if not isinstance(c.node, Input)})
+        found = self.known[node]
+        values = found.to_host() if type(found) is DeviceArray else found.view()
         values.flags.writeable = False  # a write to it would bypass the graph
         return values
 
@@ -106,7 +120,8 @@ class EagerTrace(Trace):
         places = [self.locate(tensor) for tensor in tensors]
         cells = list(dict.fromkeys(cell for cell, _ in places if cell.region is None))
         offsets = [graph.formula((), ex.position(offset)) for _, offset in places if isinstance(offset, Index)]
-        arrays = self.run([*(cell.node for cell in cells), *offsets], self.updates())
+        homes = [cell.device for cell in cells] + [CPU] * len(offsets)
+        arrays = self.run([*(cell.node for cell in cells), *offsets], self.updates(), homes)
         memories, moving = dict(zip(cells, arrays)), iter(arrays[len(cells) :])
         for tensor, (cell, offset) in zip(tensors, places):
             offset = int(next(moving)) if isinstance(offset, Index) else offset
@@ -115,6 +130,8 @@ class EagerTrace(Trace):
             else:
                 memory = memories[cell]
             become(tensor, make(tensor._layout, tensor._layout.array(memory, offset), memory, offset))
+        self.known.clear()
+        self.release()
 
 
 @contextmanager

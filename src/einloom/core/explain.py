@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from einloom.codegen.machine import assembly, host_target, named_target
+from einloom.codegen.machine import assembly, gpu_target, host_target, named_target
+from einloom.codegen.nvptx import print_kernel
 from einloom.codegen.printer import print_module
 from einloom.compiler.kernel import Level, Nest, Param, Scaled
 from einloom.compiler.lower.nest import lower
-from einloom.compiler.plan import Check, HostCall, Launch, Plan
+from einloom.compiler.plan import Check, GridLaunch, HostCall, Launch, Plan
 from einloom.core import opened
 from einloom.core.convert import operand
 from einloom.core.dispatch import Dispatcher
@@ -18,6 +19,8 @@ from einloom.core.trace import suspended
 from einloom.ir import expr as ex
 from einloom.ir.expr import Apply, Reduce
 from einloom.ir.index import Atom, Index
+from einloom.runtime.cuda.gpu import gpu_of
+from einloom.runtime.device import CPU
 
 
 def _size(count: int) -> str:
@@ -92,17 +95,39 @@ class KernelReport:
         return "\n  ".join([header, *map(self._stage, kernel.prologue + kernel.body)])
 
 
+class GridReport:
+    """One kernel of a plan for a GPU. Its `assembly` is PTX."""
+
+    def __init__(self, launch: GridLaunch) -> None:
+        self.launch, self.blocks, self.threads = launch, launch.blocks, launch.kernel.threads
+
+    @property
+    def llvm(self) -> str:
+        return print_kernel(self.launch.kernel)
+
+    @property
+    def assembly(self) -> str:
+        return assembly(self.llvm, self.launch.kernel.target)
+
+    def __str__(self) -> str:
+        shared = f", {_size(self.launch.shared)} shared" * bool(self.launch.shared)
+        return (
+            f"{self.blocks} block{'s' * (self.blocks != 1)} of {self.threads} threads{shared}\n  {self.launch.summary}"
+        )
+
+
 class Explanation:
     """A plan. It prints as kernels, loops and memory. `memory` counts intermediates and one thread's scratch."""
 
     def __init__(self, plan: Plan, labels: list[str]) -> None:
         self.plan, self.labels = plan, labels
-        self.kernels = [KernelReport(launch) for launch in plan.launches]
+        self.kernels: list[Any] = [KernelReport(launch) for launch in plan.launches]
+        self.kernels += [GridReport(step) for step in plan.every_step if isinstance(step, GridLaunch)]
         self.memory = plan.arena + plan.scratch
 
     def _lines(self, plan: Plan, reports: Iterator[tuple[int, KernelReport]]) -> Iterator[str]:
         for step in plan.steps:
-            if isinstance(step, Launch):
+            if isinstance(step, Launch | GridLaunch):
                 yield from "kernel {}: {}".format(*next(reports)).splitlines()
             elif isinstance(step, Check):
                 yield "check"
@@ -113,7 +138,9 @@ class Explanation:
                 yield from (f"  {line}" for line in self._lines(step.body, reports))
 
     def __repr__(self) -> str:
-        memory = f"memory: {_size(self.plan.arena)} of intermediates, {_size(self.plan.scratch)} of scratch a thread"
+        memory = f"memory: {_size(self.plan.arena)} of intermediates"
+        if not any(isinstance(kernel, GridReport) for kernel in self.kernels):
+            memory += f", {_size(self.plan.scratch)} of scratch a thread"
         return "\n".join([*self._lines(self.plan, enumerate(self.kernels)), *self.labels, memory])
 
 
@@ -129,9 +156,12 @@ def label(input: Tensor, name: str) -> Tensor:
 def explain(function: Callable[..., Any], *args: Any, target: str | None = None, **kwargs: Any) -> Explanation:
     """The plan that `jit(function)` would run for these arguments. Nothing is run.
 
-    `target` names another CPU, "haswell" or "x86-64". Each of `.kernels` has `.llvm` and `.assembly`.
+    `target` names another CPU, "haswell" or "x86-64", or a GPU such as "cuda:sm_90", which need not be there. Each of
+    `.kernels` has `.llvm` and `.assembly`.
     """
     with suspended():
         recording, _ = Dispatcher(function, guarded=True).record(args, kwargs)
     labels = [f"{name!r}: {node.dtype.name}{list(node.shape)}" for node, name in recording.trace.labels.items()]
+    if target is None and recording.trace.device is not CPU:
+        return Explanation(recording.plan(gpu_target(gpu_of(recording.trace.device).capability)), labels)
     return Explanation(recording.plan(named_target(target) if target else host_target()), labels)

@@ -11,7 +11,8 @@ import numpy as np
 
 from einloom.core import opened, tree
 from einloom.core.convert import operand
-from einloom.core.tensor import Tensor, TraceError, active, from_array, peek
+from einloom.core.placement import across_devices
+from einloom.core.tensor import Tensor, TraceError, active, from_array, peek, transferred
 from einloom.core.trace import Complaint, current
 from einloom.ir import expr as ex
 from einloom.ir import graph
@@ -20,6 +21,7 @@ from einloom.ir.expr import Expr
 from einloom.ir.graph import Node, Shape, Variable
 from einloom.ir.index import ZERO, Axis, Index, indices, make_axes, ravel, undecided, volume, within
 from einloom.runtime.buffers import Array
+from einloom.runtime.device import CPU
 
 FUSED_PIECES = 6  # a join of more is written piece by piece, since each element would test them all
 REDUCTION_NAMES = ("sum", "mean", "prod", "max", "min", "logsumexp", "any", "all", "argmax", "argmin")
@@ -46,7 +48,8 @@ def with_derivative(value: Tensor, carrier: Tensor) -> Tensor:
 
 def table(values: Array) -> Tensor:
     """Constants that depend only on shapes, worked out in NumPy while a formula is traced."""
-    return from_array(np.ascontiguousarray(values))
+    made, trace = from_array(np.ascontiguousarray(values)), active.get()
+    return made if trace is None or trace.placement in (None, CPU) else transferred(made, trace.device)
 
 
 def known(tensor: Any, what: str) -> Array:
@@ -210,6 +213,7 @@ def refuse(fails: Expr, complaint: Exception) -> None:
     require(axes, fails, ex.const(1, uint64), lambda word: type(complaint)(*complaint.args))
 
 
+@across_devices
 def store_result(out: Any, result: Any, /) -> Any:
     """Writes an operator's results to `out=`."""
     for value, target in zip(tree.leaves(result), tree.matching(result, out, "`out`")):

@@ -14,9 +14,10 @@ from einloom.core.dispatch import Dispatcher, Untraceable
 from einloom.core.eager import tracing
 from einloom.core.formula import store_result
 from einloom.core.kind import assigned, first_among, is_kind
+from einloom.core.placement import placed
 from einloom.core.script import MISS
 from einloom.core.tensor import OPEN, Tensor, active, become, from_array
-from einloom.runtime.buffers import allocator
+from einloom.runtime.cuda.memory import allocator_on
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -67,14 +68,15 @@ def written(out: Any, result: Any) -> Any:
         return assigned(out, result)
     for value, target in zip(tree.leaves(result), tree.matching(result, out, "`out`")):
         if active.get() is None and value is not None and _is_blank(target):
-            become(target, from_array(allocator(value.shape, target.dtype.numpy)()))
+            become(target, from_array(allocator_on(target.device, value.shape, target.dtype.numpy)()))
     return _store(out, result)
 
 
 def _operator(formula: Callable[..., R], pointwise: bool) -> Callable[..., R]:
     def traced(*args: Any, out: Any = None, **kwargs: Any) -> Any:
         named = first_among(names.is_named, args, kwargs) is not None
-        result = names.call(formula, pointwise, args, kwargs) if named else formula(*args, **kwargs)
+        with placed(formula, args, kwargs, out):
+            result = names.call(formula, pointwise, args, kwargs) if named else formula(*args, **kwargs)
         return result if out is None else store_result(out, result)
 
     dispatcher = Dispatcher(traced, guarded=False, integers=pointwise)

@@ -16,6 +16,8 @@ from einloom.ir.graph import Shape
 from einloom.ir.index import row_major
 from einloom.ir.interned import Interned
 from einloom.runtime.buffers import Array, shared
+from einloom.runtime.cuda.memory import DeviceArray
+from einloom.runtime.device import CPU, Device
 
 Names = tuple[str | None, ...]
 MAX_DIMS = 64  # as in NumPy, which holds the memory
@@ -30,6 +32,7 @@ class Layout(Interned):
     strides: tuple[int, ...]
     writable: bool
     names: Names | None
+    device: Device
 
     def __post_init__(self) -> None:
         if len(self.shape) > MAX_DIMS:
@@ -56,7 +59,12 @@ class Layout(Interned):
         return math.prod(self.memory_shape) < self.size
 
     def restrided(self, shape: Sequence[int], strides: Sequence[int], names: Names | None = None) -> Layout:
-        return make_layout(self.dtype, shape, strides, self.writable, names)
+        return make_layout(self.dtype, shape, strides, self.writable, names, self.device)
+
+    def on(self, device: Device) -> Layout:
+        if device is self.device:
+            return self
+        return make_layout(self.dtype, self.shape, self.strides, self.writable, self.names, device)
 
     def strides_as(self, shape: Shape) -> list[int] | None:
         """The strides that give the same elements in another shape, if there are any."""
@@ -77,9 +85,14 @@ class Layout(Interned):
             left, stride = left // size, stride * size
         return strides[::-1]
 
-    def array(self, memory: Array, offset: int) -> Array:
+    def array(self, memory: Any, offset: int) -> Any:
         start = offset * self.dtype.itemsize if self.size else 0
         return np.ndarray(self.shape, self.dtype.numpy, memory, start, self.byte_strides)
+
+
+class _GpuLayout(Layout):
+    def array(self, memory: Any, offset: int) -> Any:
+        return memory.part(offset * self.dtype.itemsize if self.size else 0, self.shape, self.dtype.numpy)
 
 
 class MemoryFormat(Enum):
@@ -106,12 +119,13 @@ def make_layout(
     strides: Sequence[int] | None = None,
     writable: bool = True,
     names: Names | None = None,
+    device: Device = CPU,
 ) -> Layout:
     """Strides that no index ever multiplies are made row-major, so that equal layouts are one object."""
     dense = row_major(shape)
     if strides is not None and all(shape):
         dense = tuple([stride if size > 1 else usual for size, stride, usual in zip(shape, strides, dense)])
-    return Layout(dtype, tuple(shape), dense, writable, names)
+    return (Layout if device is CPU else _GpuLayout)(dtype, tuple(shape), dense, writable, names, device)
 
 
 @lru_cache(4096)
@@ -120,16 +134,23 @@ def layout_of(dtype: np.dtype[Any], shape: Shape, byte_strides: tuple[int, ...],
 
 
 class _Span:
-    def __init__(self, owner: Array, start: int, nbytes: int) -> None:
+    def __init__(self, owner: Any, start: int, nbytes: int, writable: bool) -> None:
         self.owner = owner
-        data = (start, not owner.flags.writeable)
+        data = (start, not writable)
         self.__array_interface__ = {"shape": (nbytes,), "typestr": "|u1", "data": data, "version": 3}
 
 
-def address_of(array: Array) -> int:
-    return array.__array_interface__["data"][0]
+def bytes_at(owner: Any, start: int, nbytes: int, writable: bool) -> Array:
+    """The bytes at an address, which `owner` keeps valid."""
+    return np.asarray(_Span(owner, start, nbytes, writable))
 
 
-def span_of(array: Array, shift: int, nbytes: int) -> Array:
+def address_of(array: Any) -> int:
+    return array.address if type(array) is DeviceArray else array.__array_interface__["data"][0]
+
+
+def span_of(array: Any, shift: int, nbytes: int) -> Any:
     """The bytes that start `shift` bytes from an array's first element. They keep its memory alive."""
-    return np.asarray(_Span(shared(array), address_of(array) + shift, nbytes))
+    if type(array) is DeviceArray:
+        return array.part(shift, (nbytes,), np.dtype(np.uint8))
+    return bytes_at(shared(array), address_of(array) + shift, nbytes, array.flags.writeable)

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from einloom.core.layout import Layout, MemoryFormat, Names, layout_of, make_layout, span_of
-from einloom.ir.dtype import DType
+from einloom.core.layout import Layout, MemoryFormat, Names, address_of, layout_of, make_layout, span_of
+from einloom.ir.dtype import DType, as_dtype
 from einloom.ir.graph import Shape
 from einloom.ir.index import Index
-from einloom.runtime.buffers import Array, shared
+from einloom.runtime.buffers import Array, allocator, shared
+from einloom.runtime.cuda.memory import DeviceArray, allocator_on, is_pinned
+from einloom.runtime.device import CPU, Device
 
 if TYPE_CHECKING:
     from einloom.conversions import Conversions as Methods
@@ -57,8 +59,20 @@ class Tensor(Methods):
         return len(self._layout.shape)
 
     @property
-    def device(self) -> str:
-        return "cpu"
+    def device(self) -> Device:
+        return CPU if self._layout is OPEN else self._layout.device
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device is not CPU
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device is CPU
+
+    def is_pinned(self) -> bool:
+        """Whether the tensor lies in the page-locked memory that `pin_memory` gives."""
+        return type(self._array) is np.ndarray and is_pinned(address_of(self._array))
 
     @property
     def names(self) -> Names:
@@ -95,6 +109,8 @@ class Tensor(Methods):
 
     def numpy(self) -> Array:
         """A NumPy array over the same memory."""
+        if self._layout.device is not CPU:
+            raise TypeError(f"NumPy cannot reach a tensor on {self.device}: copy it first, with `.cpu()`")
         return shared(peek(self)).view()
 
     def item(self) -> Any:
@@ -134,7 +150,7 @@ class Tensor(Methods):
         return np.asarray(self.numpy(), dtype, copy=copy)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (type(self), self.dtype, self.shape, peek(self).tobytes(), self._layout.names)
+        return _unpickle, (type(self), self.dtype, self.shape, peek(self).tobytes(), self._layout.names, self.device)
 
     def __format__(self, spec: str) -> str:
         readable = self._array is not None or (self._layout is not OPEN and self._storage.trace.is_eager)
@@ -150,7 +166,8 @@ class Tensor(Methods):
         text = np.array2string(values, precision=4, separator=", ", prefix="tensor(")
         shape = f", shape={self.shape}" * (not self.numel() and self.ndim > 1)
         dtype = f", dtype={self.dtype}" * (self.dtype.name not in ("float32", "int64", "bool"))
-        return f"tensor({text}{shape}{dtype}{f', names={self.names}' * bool(self._layout.names)})"
+        device = f", device='{self.device}'" * self.is_cuda
+        return f"tensor({text}{shape}{device}{dtype}{f', names={self.names}' * bool(self._layout.names)})"
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
         raise TraceError(NO_TAPE)
@@ -181,9 +198,7 @@ class _NoLayout:
 OPEN: Any = _NoLayout()
 
 
-def make(
-    layout: Layout, array: Array | None, storage: Any, offset: Index | int = 0, kind: type[Tensor] = Tensor
-) -> Tensor:
+def make(layout: Layout, array: Any, storage: Any, offset: Index | int = 0, kind: type[Tensor] = Tensor) -> Tensor:
     made = object.__new__(kind)
     made._layout, made._array, made._storage, made._offset = layout, array, storage, offset
     return made
@@ -199,8 +214,10 @@ def become(tensor: Tensor, other: Tensor) -> None:
     )
 
 
-def from_array(array: Array) -> Tensor:
+def from_array(array: Any) -> Tensor:
     """A tensor over an array's memory. Kernels cannot read swapped or unaligned elements, so those are copied."""
+    if type(array) is DeviceArray:
+        return make(make_layout(as_dtype(array.dtype), array.shape, device=array.gpu.device), array, array)
     flags = array.flags
     if not (flags.aligned and array.dtype.isnative):
         array = array.astype(array.dtype.newbyteorder("="))
@@ -213,9 +230,34 @@ def from_array(array: Array) -> Tensor:
     return make(layout, array, memory, -layout.lowest)
 
 
-def _unpickle(kind: type[Tensor], dtype: DType, shape: Shape, data: bytes, names: Names | None) -> Tensor:
-    array = np.frombuffer(data, dtype.numpy).reshape(shape).copy()
-    return make(make_layout(dtype, shape, names=names), array, array, kind=kind)
+def transferred(tensor: Tensor, device: Device, non_blocking: bool = False) -> Tensor:
+    """A copy on another device, with the same strides, of a concrete tensor that is dense."""
+    old = concrete(tensor)._layout
+    if CPU not in (old.device, device):
+        return transferred(transferred(tensor, CPU), device)
+    layout, nbytes = (
+        make_layout(old.dtype, old.shape, old.strides, True, old.names, device),
+        old.size * old.dtype.itemsize,
+    )
+    memory, source = allocator_on(device, (old.size,), old.dtype.numpy)(), tensor._array
+    if device is CPU:
+        source.gpu.download(address_of(memory), source.address, nbytes)
+    elif non_blocking and nbytes and tensor.is_pinned():
+        memory.gpu.start_upload(memory.address, address_of(source), nbytes, source)
+    else:
+        memory.gpu.upload(memory.address, address_of(source), nbytes)
+    return make(layout, layout.array(memory, 0), memory)
+
+
+def _unpickle(
+    kind: type[Tensor], dtype: DType, shape: Shape, data: bytes, names: Names | None, device: Device = CPU
+) -> Tensor:
+    array = allocator(shape, dtype.numpy)()
+    array[...] = np.frombuffer(data, dtype.numpy).reshape(shape)
+    made = make(make_layout(dtype, shape, names=names), array, array, kind=kind)
+    if device is not CPU:
+        become(made, transferred(made, device))
+    return made
 
 
 def concrete(tensor: Tensor) -> Tensor:
@@ -229,7 +271,13 @@ def concrete(tensor: Tensor) -> Tensor:
 
 def peek(tensor: Tensor) -> Array:
     """The tensor's values, for code that will neither write them nor hand them on."""
-    return trace.value_of(tensor) if (trace := active.get()) else concrete(tensor)._array
+    if trace := active.get():
+        return trace.value_of(tensor)
+    array, layout = concrete(tensor)._array, tensor._layout
+    if type(array) is not DeviceArray:
+        return array
+    memory = span_of(array, layout.lowest * layout.dtype.itemsize, layout.span * layout.dtype.itemsize)
+    return layout.on(CPU).array(memory.to_host(), -layout.lowest)
 
 
 def view(

@@ -20,6 +20,7 @@ from einloom.ir.expr import Expr
 from einloom.ir.graph import Input, Node, Variable
 from einloom.ir.index import ZERO, Index, indices, make_axes, unravel, weighted
 from einloom.runtime.buffers import Array, private_block
+from einloom.runtime.device import CPU, Device, DeviceError
 
 Complaint = Callable[[int], Exception]
 
@@ -54,6 +55,7 @@ class Cell:
     trace: Trace
     node: Node
     depth: int
+    device: Device
     region: Region | None = None
     written: bool = False
     parent: tuple[Cell, int] | None = None
@@ -92,6 +94,8 @@ class Trace:
         # For each enclosing `scan` or `vmap`: the value at its start of each older cell that it has touched.
         self.scopes: list[dict[Cell, Variable]] = []
         self.batches: list[tuple[Node, int]] = []  # for each enclosing `vmap`: the member's number, and the size
+        self.device = CPU  # the GPU that the program uses, if any
+        self.placement: Device | None = None  # where the operator that is being traced puts its results
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -131,6 +135,13 @@ class Trace:
             "values with `einloom.where`, or return the tensor and read it outside"
         )
 
+    def use(self, device: Device) -> Device:
+        if device is not CPU:
+            if self.device not in (CPU, device):
+                raise DeviceError(f"one traced function can use one GPU, not both {self.device} and {device}")
+            self.device = device
+        return device
+
     def placeholder(self, shape: tuple[int, ...], dtype: DType) -> Input:
         return Input((next(self.names),), shape, dtype)
 
@@ -138,11 +149,12 @@ class Trace:
         return Variable(node, node, next(self.names))
 
     def tensor(self, layout: Layout, cell: Cell, offset: Index | int = 0) -> Tensor:
-        return make(layout, None, cell, offset)
+        return make(layout.on(cell.device), None, cell, offset)
 
     def wrap(self, node: Node) -> Tensor:
-        """A fresh tensor that holds `node`."""
-        return self.tensor(make_layout(node.dtype, node.shape), Cell(self, node, len(self.scopes)))
+        """A fresh tensor that holds `node`. Outside an operator, it is on the program's GPU if there is one."""
+        cell = Cell(self, node, len(self.scopes), self.placement or self.device)
+        return self.tensor(make_layout(node.dtype, node.shape), cell)
 
     def number(self, value: Any, dtype: DType) -> Expr:
         """A Python number as a scalar. One that may change from call to call is an input."""
@@ -176,7 +188,7 @@ class Trace:
         region = Region(
             tensor, source, is_argument, self.placeholder(shape, layout.dtype), layout.lowest * layout.dtype.itemsize
         )
-        cell = Cell(self, region.input, 0, region)
+        cell = Cell(self, region.input, 0, self.use(layout.device), region)
         self.regions.append(cell)
         self._merge_overlaps(cell)
         proxy = make(layout, None, cell, -layout.lowest)
@@ -205,7 +217,7 @@ class Trace:
         start, end = min(a.start, b.start), max(a.end, b.end)
         whole = self.placeholder(((end - start) // dtype.itemsize,), dtype)
         region = Region(a.owner, a.source, a.is_argument or b.is_argument, whole, a.shift + start - a.start)
-        union = Cell(self, whole, 0, region, written=True)
+        union = Cell(self, whole, 0, first.device, region, written=True)
         distance, address = address_of(b.owner._array) - address_of(a.owner._array), self.script.constant(address_of)
         self.script.require(f"{address}({b.source}._array) - {address}({a.source}._array) == {distance}")
         for cell, part in ((first, a), (second, b)):
@@ -245,7 +257,8 @@ class Trace:
 
     def detach(self, tensor: Tensor) -> Tensor:
         cell, offset = self.locate(tensor)
-        return self.tensor(tensor._layout, Cell(self, cell.node, cell.depth, parent=(cell, 0), detached=True), offset)
+        twin = Cell(self, cell.node, cell.depth, cell.device, parent=(cell, 0), detached=True)
+        return self.tensor(tensor._layout, twin, offset)
 
     def writable(self, tensor: Tensor) -> tuple[Cell, Any]:
         """Where a tensor lies, for a write to come."""
@@ -288,6 +301,11 @@ class Trace:
         """The new value of each input that was written."""
         changed = [cell for cell in self.regions if cell.region and cell.node is not cell.region.input and cell.written]
         return {cell.region.input: graph.reshape(cell.node, cell.region.input.shape) for cell in changed if cell.region}
+
+    def release(self) -> None:
+        """Lets go of outside memory. Cells and their trace form cycles, which would hold it until a collection."""
+        self.regions.clear()
+        self.proxies.clear()
 
     def resolved(self, nodes: list[Node]) -> list[Node]:
         """The nodes, reading merged memory through its one input."""

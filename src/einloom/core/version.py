@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from einloom.codegen.machine import host_target
@@ -12,6 +13,7 @@ from einloom.compiler.plan import Plan
 from einloom.compiler.target import Target
 from einloom.core import tree
 from einloom.core.layout import Layout, span_of
+from einloom.core.offload import load_on_gpu, plan_on_gpu
 from einloom.core.packed import packed
 from einloom.core.script import MISS, Number
 from einloom.core.tensor import Tensor, concrete, make
@@ -21,7 +23,9 @@ from einloom.ir import graph
 from einloom.ir.graph import Node
 from einloom.ir.index import Index
 from einloom.runtime import runner
-from einloom.runtime.buffers import Array, allocator, before_write
+from einloom.runtime.buffers import Array, before_write
+from einloom.runtime.cuda.memory import allocator_on
+from einloom.runtime.device import CPU, Device
 from einloom.runtime.executable import Argument, load
 
 
@@ -107,23 +111,36 @@ class Recording:
             )
         return found
 
-    def plan(self, target: Target) -> Plan:
+    def program(self) -> tuple[list[Node], list[Node], dict[Node, Node], list[Node]]:
+        """The inputs, the results, the new values of inputs, and the checks."""
         trace, updates, count = self.trace, self.trace.updates(), len(self.results)
         nodes = trace.resolved([*self.results.values(), *updates.values(), *trace.checks])
         new_values, checks = nodes[count : count + len(updates)], nodes[count + len(updates) :]
-        inputs = [node for node, _, _ in self.inputs()]
-        regions = [cell.region for cell in trace.regions if cell.region and not cell.written]
-        steady = {region.input for region in regions if region.is_steady}
-        return make_plan(target, inputs, nodes[:count], dict(zip(updates, new_values)), checks, steady)
+        return [node for node, _, _ in self.inputs()], nodes[:count], dict(zip(updates, new_values)), checks
+
+    def plan(self, target: Target) -> Plan:
+        if target.is_gpu:
+            return plan_on_gpu(target, *self.program(), [node for node, _ in self.trace.numbers.values()])
+        regions = [cell.region for cell in self.trace.regions if cell.region and not cell.written]
+        return make_plan(target, *self.program(), {region.input for region in regions if region.is_steady})
+
+    def result_devices(self) -> list[Device]:
+        return [key.device if isinstance(key, Cell) else CPU for key in self.results]
 
     def compile(self, guards: list[str]) -> Callable[..., Any]:
         """A function of the call's leaves. It returns MISS, having done nothing, if this version does not apply."""
         script, inputs, complaints = self.trace.script, self.inputs(), list(self.trace.checks.values())
-        plan, name = self.plan(host_target()), script.constant
-        for number, packing in plan.packed:
-            _, argument, source = inputs[number]
-            inputs.append((packing, Argument(), f"{name(packed)}({source}, {name(packing)}, {argument.shift})"))
-        run = load(plan, [argument for _, argument, _ in inputs])
+        name = script.constant
+        if self.trace.device is CPU:
+            plan = self.plan(host_target())
+            for number, packing in plan.packed:
+                _, argument, source = inputs[number]
+                inputs.append((packing, Argument(), f"{name(packed)}({source}, {name(packing)}, {argument.shift})"))
+            run = load(plan, [argument for _, argument, _ in inputs])
+        else:
+            given = [cell.device for cell in self.trace.regions] + [CPU] * len(self.trace.numbers)
+            how, devices = [argument for _, argument, _ in inputs], [*given, *self.result_devices()]
+            run = partial(load_on_gpu(self.trace.device, devices, how, *self.program()), complaints)
         for cell in self.trace.regions:
             if cell.written and (region := cell.region) and (region.is_argument or region.is_steady):
                 script.lines.append(f"{name(before_write)}({region.source}._array)")
@@ -136,8 +153,8 @@ class Recording:
                     concrete(leaf)
             return MISS
 
-        for place, node in enumerate(self.results.values()):
-            script.lines.append(f"r{place} = {script.constant(allocator(node.shape, node.dtype.numpy))}()")
+        for place, (node, device) in enumerate(zip(self.results.values(), self.result_devices())):
+            script.lines.append(f"r{place} = {name(allocator_on(device, node.shape, node.dtype.numpy))}()")
         arguments = [*(source for _, _, source in inputs), *(f"r{place}" for place in range(len(self.results)))]
         leaves = "".join(f", a{place}" for place in range(len(self.proxies)))
         script.lines += [
@@ -146,4 +163,5 @@ class Recording:
             *self.after,
             f"return {self.returned}",
         ]
+        self.trace.release()
         return script.function(len(self.proxies), guards)

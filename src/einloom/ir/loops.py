@@ -5,6 +5,9 @@ block where its operands exist. Schedules can therefore unroll by plain repetiti
 
 Beside the scalar table's operations it has "muladd", "trailing_zeros", "ordered" (neither operand is NaN) and
 "scale" (the first operand times two to the power of the second).
+
+A GPU kernel is the code of one thread. It also has "thread" and "block" (its numbers), "barrier", and "exchange"
+(a value from another thread of the warp).
 """
 
 from __future__ import annotations
@@ -182,6 +185,18 @@ class Builder:
     def symbol(self, name: str) -> Value:
         """The address of a global of this process."""
         return self._loose("symbol", POINTER, 0, 1, name)
+
+    def parameter(self, dtype: DType) -> Value:
+        """One more parameter."""
+        self.parameters.append(self._loose("parameter", dtype, 0))
+        return self.parameters[-1]
+
+    def shared(self) -> Value:
+        """The start of the memory that the threads of a GPU's block share."""
+        return self.body.known.setdefault(("shared",), self._loose("shared", POINTER, 0))
+
+    def vector(self, lanes: Sequence[Value]) -> Value:
+        return self.pure("vector", tuple(lanes), lanes[0].dtype, len(lanes))
 
     def value(self, operand: Value | float, dtype: DType = int64) -> Value:
         return operand if isinstance(operand, Value) else self.const(operand, dtype)

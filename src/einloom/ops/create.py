@@ -15,14 +15,16 @@ from einloom.core.formula import define, element, is_number, joined, node, resul
 from einloom.core.jit import eager_operator, operator, pointwise_operator
 from einloom.core.layout import MemoryFormat
 from einloom.core.names import takes_names
+from einloom.core.placement import across_devices
 from einloom.core.script import Number
-from einloom.core.tensor import Tensor, active, peek
+from einloom.core.tensor import Tensor, active, peek, transferred
 from einloom.core.trace import current
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import DType, as_dtype, float32, float64, int64
 from einloom.ir.graph import Shape
 from einloom.ir.index import ravel
+from einloom.runtime.device import CPU, Device, as_device
 
 __all__ = [
     "arange", "asarray", "clone", "empty", "empty_like", "eye", "from_numpy", "full", "full_like", "linspace",
@@ -42,20 +44,37 @@ def as_shape(sizes: Sequence[Any], least: int = 0) -> Shape:
     return shape
 
 
-def check_device(device: Any) -> None:
-    if device is not None and str(device) != "cpu":
-        raise ValueError(f"einloom runs only on the device 'cpu', not {device!r}")
+def on(device: Any, like: Tensor | None = None) -> dict[str, Any]:
+    """The `device` option for a factory, by default that of `like`. The usual case adds nothing to a call's key."""
+    if device is None and (like is None or (device := like._layout.device) is CPU):
+        return {}
+    return {"device": str(device) if isinstance(device, str) else str(as_device(device))}
 
 
 def chosen_dtype(dtype: Any, device: Any, default: DType | Tensor | None = None) -> DType:
     """`dtype` if it is given, or else `default`, which may be an `out` tensor, or else float32."""
-    check_device(device)
+    if device is not None:
+        as_device(device)
     return as_dtype(dtype if dtype is not None else float32 if default is None else getattr(default, "dtype", default))
 
 
 @pointwise_operator
-def converted(input: Tensor, dtype: DType) -> Tensor:
+@across_devices
+def converted(input: Tensor, dtype: DType, *, device: Any = None) -> Tensor:
     return wrap(graph.convert(node(input), dtype))
+
+
+def _moved(input: Tensor, dtype: DType, device: Device, non_blocking: bool) -> Tensor:
+    """The tensor on another device. Any conversion is the GPU's work."""
+    if active.get():
+        return converted(input, dtype, **on(device))
+    if (
+        not input._layout.is_dense
+        or input._layout.span != input.numel()
+        or (device is CPU and dtype is not input.dtype)
+    ):
+        input = converted(input, dtype if device is CPU else input.dtype)
+    return to(transferred(input, device, non_blocking), dtype)
 
 
 def in_format(make: Callable[[Tensor], Tensor], like: Tensor, memory_format: MemoryFormat | None) -> Tensor:
@@ -83,15 +102,23 @@ def to(
 ) -> Tensor:
     """The tensor in a dtype, on a device, or like another tensor. It is the same tensor if nothing changes."""
     for target in targets:
-        if isinstance(target, str):
+        if type(target) is DType:
+            dtype = target
+        elif isinstance(target, Tensor):
+            dtype, device = target.dtype, target.device
+        elif isinstance(target, str) or type(target) is int or type(target).__name__ == "device":
             device = target
         elif not isinstance(target, bool):
-            dtype = target.dtype if isinstance(target, Tensor) else target
-    check_device(device)
-    copy = copy or [target for target in targets if isinstance(target, bool)][1:] == [True]
+            dtype = target
+    flags = [target for target in targets if isinstance(target, bool)]
+    copy = copy or flags[1:] == [True]
     if opened.is_open(input):
+        if device is not None and as_device(device) is not CPU:
+            return opened.derived([input], lambda: to(input, dtype=dtype, device=device))
         return input if dtype is None else converted(input, as_dtype(dtype))
     dtype = input.dtype if dtype is None else as_dtype(dtype)
+    if device is not None and as_device(device) is not input.device:
+        input, copy = _moved(input, dtype, as_device(device), non_blocking or flags[:1] == [True]), False
     laid_out = memory_format in (None, MemoryFormat.preserve_format) or input.is_contiguous(memory_format)
     if dtype is input.dtype and laid_out and not copy:
         return input
@@ -106,13 +133,15 @@ def tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     >>> el.tensor([[1, 2], [3, 4]]).sum(0)
     tensor([4, 6])
     """
-    check_device(device)
+    if device is not None:
+        return to(tensor(data, dtype), device=device)
     dtype = None if dtype is None else as_dtype(dtype)
     if active.get() is None and not isinstance(data, Tensor):
         if not is_array(data):
             return from_data(data, dtype)
         source = operand(data)
-        return copied(peek(source), dtype or source.dtype)
+        if not source.is_cuda:
+            return copied(peek(source), dtype or source.dtype)
     if is_number(data):
         return full((), data, dtype=dtype)
     if isinstance(data, list | tuple) and any(isinstance(x, Tensor) or type(x) is Number for x in tree.leaves(data)):
@@ -151,13 +180,13 @@ def full(size: Sequence[int], fill_value: Any, *, dtype: Any = None, device: Any
 @takes_names
 def zeros(*size: Any, dtype: Any = None, device: Any = None, out: Tensor | None = None) -> Tensor:
     """A tensor of zeros, float32 by default."""
-    return full(as_shape(size), 0, dtype=chosen_dtype(dtype, device, out), out=out)
+    return full(as_shape(size), 0, dtype=chosen_dtype(dtype, None, out), out=out, **on(device))
 
 
 @takes_names
 def ones(*size: Any, dtype: Any = None, device: Any = None, out: Tensor | None = None) -> Tensor:
     """A tensor of ones, float32 by default."""
-    return full(as_shape(size), 1, dtype=chosen_dtype(dtype, device, out), out=out)
+    return full(as_shape(size), 1, dtype=chosen_dtype(dtype, None, out), out=out, **on(device))
 
 
 @takes_names
@@ -170,9 +199,10 @@ def empty(*size: Any, dtype: Any = None, device: Any = None) -> Tensor:
 def full_like(
     input: Tensor, fill_value: Any, *, dtype: Any = None, device: Any = None, memory_format: MemoryFormat | None = None
 ) -> Tensor:
-    """`full`, with the shape and dtype of `input`."""
-    dtype = chosen_dtype(dtype, device, operand(input).dtype)
-    return in_format(lambda like: full(like.shape, fill_value, dtype=dtype), operand(input), memory_format)
+    """`full`, with the shape, dtype and device of `input`."""
+    input = operand(input)
+    dtype, place = chosen_dtype(dtype, None, input.dtype), on(device, input)
+    return in_format(lambda like: full(like.shape, fill_value, dtype=dtype, **place), input, memory_format)
 
 
 def zeros_like(input: Tensor, **options: Any) -> Tensor:
@@ -192,7 +222,7 @@ def empty_like(input: Tensor, **options: Any) -> Tensor:
 
 def scalar_tensor(s: Any, *, dtype: Any = None, device: Any = None, out: Tensor | None = None) -> Tensor:
     """A 0-d tensor, float32 by default."""
-    return full((), s, dtype=chosen_dtype(dtype, device, out), out=out)
+    return full((), s, dtype=chosen_dtype(dtype, None, out), out=out, **on(device))
 
 
 @operator

@@ -12,6 +12,7 @@ from einloom.core import opened
 from einloom.core.convert import copied, is_array, operand
 from einloom.core.formula import broadcast_shapes, define, element, is_number, known, node, wrap
 from einloom.core.jit import operator, pointwise_operator
+from einloom.core.placement import across_devices
 from einloom.core.tensor import Tensor, view
 from einloom.core.trace import current
 from einloom.ir import graph
@@ -105,6 +106,7 @@ def _selection(shape: Shape, picks: Picks) -> tuple[tuple[Axis, ...], list[Index
 
 
 @operator
+@across_devices
 def _take(input: Tensor, picks: Picks) -> Tensor:
     axes, place = _selection(input.shape, picks)
     return wrap(graph.formula(axes, node(input)[place], input.dtype))
@@ -123,8 +125,9 @@ def _fitted(value: Any, shape: Shape) -> Any:
 
 
 @pointwise_operator
+@across_devices
 def copy_(input: Tensor, src: Any) -> Tensor:
-    """Overwrites the tensor with `src`, broadcast and converted."""
+    """Overwrites the tensor with `src`, broadcast and converted. It may be on another device."""
     src, dtype = _fitted(src, input.shape), input.dtype
     if is_number(src) and dtype.is_integer and not (dtype.lowest - 1 < src < dtype.highest + 1):
         raise OverflowError(f"{src} does not fit in {dtype.name}")
@@ -133,6 +136,7 @@ def copy_(input: Tensor, src: Any) -> Tensor:
 
 
 @operator
+@across_devices
 def _put(input: Tensor, picks: Picks, value: Any) -> None:
     axes, place = _selection(input.shape, picks)
     new = element(_fitted(value, tuple(axis.extent for axis in axes)), indices(axes), input.dtype)
@@ -140,6 +144,7 @@ def _put(input: Tensor, picks: Picks, value: Any) -> None:
 
 
 @operator
+@across_devices
 def _put_where(input: Tensor, dim: int, mask: Tensor, value: Any) -> None:
     def body(*index: Index) -> Any:
         chosen = element(mask, index[dim : dim + mask.ndim])

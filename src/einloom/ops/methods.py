@@ -6,9 +6,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from einloom.core.convert import to_dlpack
+from einloom.core.convert import dlpack_device, to_dlpack
 from einloom.core.formula import store_result
 from einloom.core.jit import operator, pointwise_operator
+from einloom.core.layout import MemoryFormat
 from einloom.core.tensor import Tensor
 from einloom.ir import dtype as dtypes
 from einloom.ops import (
@@ -64,9 +65,7 @@ class Methods:
     __getitem__: ClassVar[Callable[[Any, Any], Tensor]] = index.getitem
     __setitem__: ClassVar[Callable[[Any, Any, Any], None]] = index.setitem
     __dlpack__: ClassVar[Callable[..., Any]] = to_dlpack
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return 1, 0
+    __dlpack_device__ = dlpack_device
 
     @property
     def T(self: Any) -> Tensor:
@@ -86,9 +85,17 @@ class Methods:
         """Overwrites every element with 0."""
         return index.copy_(self, 0)
 
-    def cpu(self: Any) -> Tensor:
-        """The tensor itself, which is on the CPU."""
-        return self
+    def cpu(self: Any, memory_format: MemoryFormat | None = None) -> Tensor:
+        """The tensor on the CPU: itself if it is there, or else a copy, which waits for the GPU."""
+        return create.to(self, device="cpu", memory_format=memory_format)
+
+    def cuda(
+        self: Any, device: Any = None, non_blocking: bool = False, memory_format: MemoryFormat | None = None
+    ) -> Tensor:
+        """The tensor on a GPU: itself if it is there, or else a copy."""
+        if device is None:
+            device = self.device if self.is_cuda else "cuda"
+        return create.to(self, device=device, non_blocking=non_blocking, memory_format=memory_format)
 
     def where(self: Any, condition: Any, other: Any) -> Tensor:
         """This tensor where `condition` is true, and `other` elsewhere."""

@@ -28,7 +28,7 @@ from einloom.ir.dtype import DType, bfloat16, float16, float32, float64, int32, 
 from einloom.ir.expr import Expr
 from einloom.ir.graph import Shape
 from einloom.ir.index import ZERO, Index, fixed, ravel
-from einloom.ops.create import as_shape, chosen_dtype, in_format
+from einloom.ops.create import as_shape, chosen_dtype, in_format, on
 from einloom.ops.join import stack
 from einloom.ops.pointwise import where
 
@@ -42,7 +42,10 @@ _RUN = 16  # neighbours take the same word of neighbouring blocks, so that a vec
 
 
 class Generator(Stateful):
-    """A stream of random numbers. Without a seed, it takes one from the operating system."""
+    """A stream of random numbers. Without a seed, it takes one from the operating system.
+
+    Its state stays on the CPU, and it serves every device with the same numbers.
+    """
 
     def __init__(self, seed: int | None = None) -> None:
         self.key = from_data(secrets.randbits(64) if seed is None else builtin.index(seed) % (1 << 64), uint64)
@@ -132,15 +135,17 @@ def _drawn(shape: Shape, dtype: DType, parts: int, value: Callable[[Index, Index
     return define([size + -size % (_RUN * parts)], cell, dtype)[:size].view(shape)
 
 
-def _real(dtype: Any, device: Any = None, out: Tensor | None = None) -> DType:
-    chosen = chosen_dtype(dtype, device, out)
+def _real(dtype: Any, out: Tensor | None = None) -> DType:
+    chosen = chosen_dtype(dtype, None, out)
     if not chosen.is_floating_point:
         raise TypeError(f"these random numbers are floating-point, not {chosen.name}")
     return chosen
 
 
 @operator
-def _uniform(shape: Shape, dtype: DType, generator: Generator | None, at: Any = None, packed: bool = True) -> Tensor:
+def _uniform(
+    shape: Shape, dtype: DType, generator: Generator | None, at: Any = None, packed: bool = True, *, device: Any = None
+) -> Tensor:
     draw, parts = Draw(generator, at), 16 // dtype.itemsize if packed else 1
     return _drawn(shape, dtype, parts, lambda block, part: draw.uniform(block, part, dtype))
 
@@ -150,11 +155,11 @@ def rand(
     *size: Any, generator: Generator | None = None, dtype: Any = None, device: Any = None, out: Tensor | None = None
 ) -> Tensor:
     """Uniform random numbers in [0, 1)."""
-    return _uniform(as_shape(size), _real(dtype, device, out), generator, out=out)
+    return _uniform(as_shape(size), _real(dtype, out), generator, out=out, **on(device))
 
 
 @operator
-def _normal(shape: Shape, dtype: DType, generator: Generator | None) -> Tensor:
+def _normal(shape: Shape, dtype: DType, generator: Generator | None, *, device: Any = None) -> Tensor:
     draw, wide = Draw(generator), dtype.compute
 
     def box_muller(block: Index, part: Index) -> Expr:
@@ -170,7 +175,7 @@ def randn(
     *size: Any, generator: Generator | None = None, dtype: Any = None, device: Any = None, out: Tensor | None = None
 ) -> Tensor:
     """Random numbers from the standard normal distribution."""
-    return _normal(as_shape(size), _real(dtype, device, out), generator, out=out)
+    return _normal(as_shape(size), _real(dtype, out), generator, out=out, **on(device))
 
 
 @eager_operator
@@ -179,9 +184,11 @@ def _like(
     input: Tensor,
     *,
     dtype: Any = None,
+    device: Any = None,
     memory_format: MemoryFormat | None = None,
     **options: Any,
 ) -> Tensor:
+    options |= on(device, operand(input))
     return in_format(lambda like: draw(like.shape, dtype=dtype or like.dtype, **options), operand(input), memory_format)
 
 

@@ -253,7 +253,12 @@ def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:
 
 @operator
 def normal(
-    mean: Any = 0.0, std: Any = 1.0, size: Sequence[int] | None = None, *, generator: Generator | None = None
+    mean: Any = 0.0,
+    std: Any = 1.0,
+    size: Sequence[int] | None = None,
+    *,
+    generator: Generator | None = None,
+    device: Any = None,
 ) -> Tensor:
     """Normal samples with the given means and standard deviations."""
     shape = broadcast_shapes(*(getattr(each, "shape", ()) for each in (mean, std))) if size is None else size
@@ -261,7 +266,7 @@ def normal(
 
 
 @operator
-def randperm(n: int, *, generator: Generator | None = None, dtype: Any = int64) -> Tensor:
+def randperm(n: int, *, generator: Generator | None = None, dtype: Any = int64, device: Any = None) -> Tensor:
     """The integers below `n`, in random order."""
     return to(randint(int64.highest, (n,), generator=generator).argsort(), dtype)
 

@@ -1,7 +1,7 @@
 """Order: sorting, medians and distinct values.
 
-Sorting and partitioning call NumPy, on integer keys that the kernels make. They give positions, and the values come
-by a load, which is what the gradient passes through.
+On the CPU, sorting and partitioning call NumPy, on integer keys that the kernels make. They give positions, and the
+values come by a load, which is what the gradient passes through.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from einloom.core.formula import define, element, known, node, with_derivative, 
 from einloom.core.jit import eager_operator, operator
 from einloom.core.tensor import Tensor
 from einloom.ir import expr as ex
+from einloom.ir import order as ordering
 from einloom.ir.dtype import bool_, float32, float64, int64
 from einloom.ir.graph import Host
 from einloom.ir.index import Index
@@ -24,18 +25,8 @@ from einloom.ops.create import arange, clone, full, ones, zeros
 from einloom.ops.gather import picked
 from einloom.ops.join import cat
 from einloom.ops.reduce import Selected
-from einloom.runtime.buffers import Array
 
 __all__ = ["argsort", "bincount", "median", "nonzero", "sort", "unique", "unique_consecutive", "where"]
-
-
-def _order(keys: Array, out: Array, packed: bool, rank: int | None) -> None:
-    if not packed:
-        out[...] = np.argsort(keys, -1, kind="stable")[..., slice(rank, None if rank is None else rank + 1)]
-    elif rank is not None:
-        out[..., 0] = np.partition(keys, rank, -1)[..., rank]
-    else:
-        _sort(keys, out)
 
 
 def _positions(rows: Tensor, descending: bool = False, rank: int | None = None) -> Tensor:
@@ -48,7 +39,9 @@ def _positions(rows: Tensor, descending: bool = False, rank: int | None = None) 
         return (found << 32) | ex.position(index[-1]) if packed else found
 
     shape = rows.shape if rank is None else (*rows.shape[:-1], 1)
-    found = wrap(Host(_order, node(define(rows.shape, key)), (packed, rank), shape, int64))
+    found = wrap(
+        Host(ordering.sort if packed else ordering.argsort, node(define(rows.shape, key)), (rank,), shape, int64)
+    )
     return found & 0xFFFFFFFF if packed else found
 
 
@@ -101,10 +94,11 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
 @eager_operator
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     """The coordinates of the non-zero elements: a row for each, or with `as_tuple` a vector for each dimension."""
-    mask = known(operand(input).to(bool_), "the size of `nonzero`")
+    input = operand(input)
+    mask = known(input.to(bool_), "the size of `nonzero`")
     if as_tuple:
-        return tuple(copied(each, int64) for each in np.nonzero(np.atleast_1d(mask)))
-    return copied(np.argwhere(mask), int64)
+        return tuple(copied(each, int64, input.device) for each in np.nonzero(np.atleast_1d(mask)))
+    return copied(np.argwhere(mask), int64, input.device)
 
 
 def where(condition: Tensor, *values: Any, **named: Any) -> Any:
@@ -112,19 +106,14 @@ def where(condition: Tensor, *values: Any, **named: Any) -> Any:
     return pointwise.where(condition, *values, **named) if values or named else nonzero(condition, as_tuple=True)
 
 
-def _sort(values: Array, out: Array) -> None:
-    out[...] = values
-    out.sort(-1)
-
-
 @operator
 def sorted_integers(input: Tensor) -> Tensor:
     """With no gradient to pass, no positions are needed."""
-    return wrap(Host(_sort, node(input), (), input.shape, input.dtype))
+    return wrap(Host(ordering.sort, node(input), (None,), input.shape, input.dtype))
 
 
 def lexical_order(rows: Tensor) -> Tensor:
-    order = arange(len(rows))
+    order = arange(len(rows), device=rows.device)
     for column in reversed(range(rows.shape[1])):
         order = order[argsort(rows[:, column][order])]
     return order
@@ -145,8 +134,9 @@ def distinct(input: Tensor, dim: int | None, consecutive: bool, inverse: bool, c
         order = lexical_order(items.flatten(1))
         items = items[order]
     differs = items[1:] != items[:-1]
-    first = cat([ones(min(len(items), 1), dtype=bool_), differs if differs.ndim == 1 else differs.flatten(1).any(1)])
-    starts = copied(np.flatnonzero(known(first, "the size of `unique`")), int64)
+    opening = ones(min(len(items), 1), dtype=bool_, device=input.device)
+    first = cat([opening, differs if differs.ndim == 1 else differs.flatten(1).any(1)])
+    starts = copied(np.flatnonzero(known(first, "the size of `unique`")), int64, input.device)
     values, places, sizes = items[starts], None, None
     if inverse:
         places = first.cumsum(0) - 1
@@ -154,7 +144,7 @@ def distinct(input: Tensor, dim: int | None, consecutive: bool, inverse: bool, c
             places[order] = places.clone()
         places = places.reshape(input.shape) if dim is None else places
     if counts:
-        sizes = cat([starts, full((1,), len(items))])[1:] - starts
+        sizes = cat([starts, full((1,), len(items), device=input.device)])[1:] - starts
     return (values if dim is None else clone(values.movedim(0, dim))), places, sizes
 
 
@@ -192,6 +182,6 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
             f"bincount takes a vector of integers and minlength >= 0, not {input.dtype.name} {input.shape}"
         )
     highest = known(input.amax() if len(input) else full((), -1), "the size of `bincount`")
-    amounts = ones((), dtype=int64).expand(input.shape) if weights is None else operand(weights)
+    amounts = ones((), dtype=int64, device=input.device).expand(input.shape) if weights is None else operand(weights)
     dtype = amounts.dtype if weights is None or amounts.dtype is float32 else float64
-    return zeros(max(int(highest) + 1, minlength), dtype=dtype).index_add(0, input, amounts)
+    return zeros(max(int(highest) + 1, minlength), dtype=dtype, device=input.device).index_add(0, input, amounts)

@@ -9,10 +9,13 @@ from typing import Any
 from einloom.core.convert import operand
 from einloom.core.jit import eager_operator
 from einloom.core.layout import MemoryFormat, make_layout
-from einloom.core.tensor import Tensor, TraceError, active, become, concrete, view
-from einloom.ops.create import as_shape, clone, zeros
+from einloom.core.tensor import Tensor, TraceError, active, become, concrete, from_array, view
+from einloom.ops.create import as_shape, clone, in_format, zeros
 from einloom.ops.join import cat
 from einloom.ops.scatter import through_view
+from einloom.runtime.cuda.driver import device_count
+from einloom.runtime.cuda.memory import pinned_empty
+from einloom.runtime.device import DeviceError
 
 __all__ = ["as_strided", "as_strided_scatter"]
 
@@ -86,9 +89,11 @@ def set_(
 ) -> Tensor:
     """Makes the tensor a view of the memory of `source`: all of it, or the part described. With none, it is empty."""
     _untraced("set_")
-    source = zeros(0, dtype=input.dtype) if source is None else operand(source)
+    source = zeros(0, dtype=input.dtype, device=input.device) if source is None else operand(source)
     if source.dtype is not input.dtype:
         raise TypeError(f"a {input.dtype.name} tensor cannot take {source.dtype.name} memory")
+    if source.device is not input.device:
+        raise DeviceError(f"a tensor on {input.device} cannot take memory on {source.device}")
     if size is not None:
         source = as_strided(
             source, size, stride or make_layout(source.dtype, size).strides, source._offset + (storage_offset or 0)
@@ -102,7 +107,7 @@ def _resized(input: Tensor, shape: tuple[int, ...], order: Sequence[int] | None)
     if shape != input.shape or order is not None:
         rest, size, order = storage(input)[input._offset :], math.prod(shape), order or range(len(shape))
         if len(rest) < size:
-            rest = cat([rest, zeros(size - len(rest), dtype=input.dtype)])
+            rest = cat([rest, zeros(size - len(rest), dtype=input.dtype, device=input.device)])
         become(input, rest[:size].view([shape[dim] for dim in order]).movedim(list(range(len(shape))), list(order)))
     return input
 
@@ -120,5 +125,18 @@ def resize_as_(input: Tensor, the_template: Tensor, *, memory_format: MemoryForm
 
 
 def pin_memory(input: Tensor) -> Tensor:
-    """A copy. Without an accelerator there is nothing to pin it for."""
-    return clone(input, memory_format=MemoryFormat.preserve_format)
+    """The tensor in page-locked memory, from which `to("cuda", non_blocking=True)` need not wait.
+
+    Without a GPU there is nothing to pin it for, and it is an ordinary copy.
+    """
+    if input.is_cuda:
+        raise DeviceError(f"only a tensor on the CPU can be pinned, not one on {input.device}")
+    if input.is_pinned():
+        return input
+    if active.get() or not device_count():
+        return clone(input, memory_format=MemoryFormat.preserve_format)
+
+    def pinned(like: Tensor) -> Tensor:
+        return from_array(pinned_empty(like.shape, like.dtype.numpy)).copy_(like)
+
+    return in_format(pinned, input, MemoryFormat.preserve_format)

@@ -88,6 +88,7 @@ class _Encoder:
                 self.callbacks.append(partial(_call_host, step, first))
                 self.words += [runner.HOST, id(self.callbacks[-1])]
             else:
+                assert isinstance(step, Repeat)
                 self.repeat(step, first)
 
     def repeat(self, step: Repeat, outer: int) -> None:

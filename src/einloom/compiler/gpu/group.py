@@ -1,0 +1,75 @@
+"""Gathers the stages that share their rows into one kernel, so that a row is read from main memory only once."""
+
+from __future__ import annotations
+
+from einloom.compiler.access import Schedule
+from einloom.compiler.dag import Dag
+from einloom.compiler.gpu.access import FULL_BLOCKS, flattened, outermost_first, places_of
+from einloom.compiler.gpu.fold import folded
+from einloom.compiler.gpu.rows import leading_member
+from einloom.compiler.gpu.tiles import contraction
+from einloom.compiler.group import Unit, _common_axes
+from einloom.compiler.stage import Program, Stage, nbytes
+from einloom.compiler.tiling import Group
+from einloom.ir.index import Axis, volume
+
+MAX_STAGES = 8
+FEW_POINTS = 1 << 15  # one block does this many in about the time of a launch
+
+
+class Fold(Group):
+    """A contraction and the reduction of its columns."""
+
+
+def rows_of(group: Group) -> dict[Stage, list[Axis]]:
+    """Each stage's axes for the rows of a group, in the order of the first stage's memory."""
+    first = group.stages[0]
+    by_axis = {shared[first]: shared for shared in group.shared}
+    order = outermost_first(by_axis, places_of(flattened(first, list(by_axis))))
+    return {stage: [by_axis[axis][stage] for axis in order] for stage in group.stages}
+
+
+def _merged(first: Group, second: Group) -> Group | None:
+    merged = Group({**first.schedules, **second.schedules}, _common_axes(first, second))
+    reductions = [stage for stage in merged.stages if stage.reduction]
+    if not reductions or len(merged.stages) > MAX_STAGES or any(len(s.axes) != len(merged.shared) for s in reductions):
+        return None
+    lead = leading_member(rows_of(merged), aligned=True)
+    shape, points = lead.shape(), volume(lead.rows + lead.inner)
+    blocks = -(-volume(lead.rows) // shape.teams)
+    return merged if blocks >= FULL_BLOCKS // 8 or points <= FEW_POINTS * blocks else None
+
+
+def form_groups(program: Program) -> list[Unit]:
+    stages = [step for step in program.steps if isinstance(step, Stage)]
+    dag: Dag[Unit] = Dag(
+        Group({step: Schedule(0, step.axes)}, [{step: axis} for axis in step.axes]) if isinstance(step, Stage) else step
+        for step in program.steps
+    )
+    apart = {*program.checks, *(stage.updates for stage in stages)}
+    plain = [s for s in stages if not (s.updates or s.ordered or s.is_ragged) and apart.isdisjoint(s.writes)]
+    products = {stage: None for stage in plain if stage.reduction and contraction(flattened(stage))}
+    movable = {stage: None for stage in plain if stage not in products}
+    for product in products:
+        first = dag.writer[product.writes[0]]
+        if len(dag.children[first]) == 1 and program.visible.isdisjoint(product.writes):
+            (second,) = dag.children[first]
+            if isinstance(second, Group) and second.stages[0] in movable and folded(product, *second.stages):
+                assert isinstance(first, Group)
+                dag.merge(first, second, Fold({**first.schedules, **second.schedules}, []))
+                del movable[second.stages[0]]
+    written = {node for stage in movable for node in stage.writes}
+    edges = [(node, stage) for stage in movable for node in stage.reads if node in written]
+    edges.sort(key=lambda edge: -nbytes(edge[0]))
+    refused = set()
+    for _ in range(3):  # a merge can clear the way for one that came before it
+        for node, reader in edges:
+            first, second = dag.writer[node], dag.writer[reader.writes[0]]
+            assert isinstance(first, Group) and isinstance(second, Group)
+            if first is second or (first, second) in refused or dag.separated(first, second):
+                continue
+            if merged := _merged(first, second):
+                dag.merge(first, second, merged)
+            else:
+                refused.add((first, second))
+    return dag.items()

@@ -1,0 +1,1 @@
+"""Memory and launches on NVIDIA GPUs, through the driver."""
