@@ -64,6 +64,7 @@ def outputs(result):
     [
         case("Bilinear(6, 6, 3)", ROWS, ROWS),
         case("Embedding(6, 3, padding_idx=-4)", CLASSES),
+        case("EmbeddingBag(6, 3, padding_idx=5)", CLASSES, np.array([0, 0, 3])),
         case("PReLU(4)", IMAGE),
         case("Conv1d(2, 4, 4, padding='same', padding_mode='circular', groups=2)", SEQUENCE),
         case("Conv2d(4, 2, (3, 2), padding=(2, 1), padding_mode='reflect', bias=False)", IMAGE),
@@ -111,7 +112,9 @@ ACTIVATIONS = """
 SPATIAL = """
     MaxPool2d(2,2,0,1,True,True) AvgPool2d(3,2,1) AdaptiveAvgPool2d((2,None)) AdaptiveMaxPool3d(2) Flatten()
     Unflatten(1,(2,2)) Upsample(scale_factor=2) PixelShuffle(2) ChannelShuffle(2) ZeroPad2d(1) ConstantPad1d((1,2),3.0)
-    Dropout2d() ReflectionPad2d((1,0,2,1)) ReplicationPad3d(1) CircularPad2d(1) LocalResponseNorm(2,0.5) BatchNorm2d(4)
+    Dropout2d()
+    LPPool2d(2,3,2,True) Unfold((2,3),2,1,2)
+    ReflectionPad2d((1,0,2,1)) ReplicationPad3d(1) CircularPad2d(1) LocalResponseNorm(2,0.5) BatchNorm2d(4)
     BatchNorm2d(4,track_running_stats=False) InstanceNorm3d(2) InstanceNorm2d(4,track_running_stats=True)
 """
 LOSSES = {
@@ -136,6 +139,11 @@ LOSSES = {
         *(case(source, ROWS) for source in ACTIVATIONS.split()),
         *(case(source, IMAGE) for source in SPATIAL.split()),
         *(case(source, *inputs) for sources, inputs in LOSSES.items() for source in sources.split()),
+        case("EmbeddingBag(6, 3, mode='max')", CLASSES.reshape(2, 2)),
+        case("EmbeddingBag(6, 3, mode='sum', include_last_offset=True)", CLASSES, np.array([0, 1, 4]), (4,)),
+        case("MultiLabelMarginLoss()", (2, 4), np.array([[3, 0, -1, 1], [2, 2, 1, -1]])),
+        case("CTCLoss(reduction='none')", (4, 2, 6), np.array([1, 5, 2]), np.array([4, 2]), np.array([3, 0])),
+        case("Fold((3, 4), 2, padding=1, stride=(1, 2))", (2, 8, 12)),
         case("MaxUnpool1d(2)", (1, 1, 2), np.array([[[1, 2]]]), [1, 1, 5]),
     ],
 )
@@ -165,6 +173,30 @@ def test_dropout_of_channels_and_for_selu():
     )
     x = el.ones(100)
     assert nn.Dropout(inplace=True)(x) is x and set(x.tolist()) == {0, 2}
+
+
+def test_ctc_has_the_gradient_of_pytorch(rng):
+    x, targets = rng.standard_normal((6, 4, 5)), np.array([[1, 1, 2], [3, 4, -1], [-1, -1, -1], [2, 2, 2]])
+
+    def loss_of(lib, x):  # the last target is too long for its frames
+        lengths = [6, 3, 2, 4], [3, 2, 0, 3]
+        return lib.nn.functional.ctc_loss(x.log_softmax(2), lib.tensor(targets), *lengths, zero_infinity=True)
+
+    (wanted := loss_of(torch, theirs := torch.tensor(x, requires_grad=True))).backward()
+    assert_close(el.value_and_grad(lambda x: loss_of(el, x))(x), [wanted, theirs.grad], 1e-10)
+    with pytest.raises(ValueError, match="from 0 to 6 frames"):
+        F.ctc_loss(x, targets, [7] * 4, [0] * 4)
+
+
+def test_reset_parameters_draws_the_first_values_again():
+    el.manual_seed(0)
+    model = lazy_network(int).extend([nn.Embedding(3, 2, 1), nn.PReLU(), nn.Bilinear(2, 3, 1)])
+    first = copy.deepcopy(model.state_dict())
+    for value in model.state_dict().values():
+        value.fill_(7)
+    el.manual_seed(0)
+    model.apply(lambda module: hasattr(module, "reset_parameters") and module.reset_parameters())
+    assert_close(model.state_dict(), first, 0)
 
 
 def test_one_hot():

@@ -7,7 +7,7 @@ from typing import Any
 from einloom.core.tensor import Tensor
 from einloom.nn import functional as F
 from einloom.nn.module import Module
-from einloom.nn.parameter import declared, infer, size_of
+from einloom.nn.parameter import declared, infer, restart, size_of
 from einloom.nn.stateless import Stateless
 
 __all__ = [
@@ -184,11 +184,15 @@ class PReLU(Module):
         self, num_parameters: int | None = 1, init: float = 0.25, device: Any = None, dtype: Any = None
     ) -> None:
         super().__init__()
+        self.init = init
         self.weight = declared((num_parameters,), init, 1, device, dtype)
 
     @property
     def num_parameters(self) -> int | None:
         return size_of(self.weight, 0)
+
+    def reset_parameters(self) -> None:
+        restart(self.init, 1, self.weight)
 
     def forward(self, input: Tensor) -> Tensor:
         infer(input.shape[1] if input.ndim > 1 else 1, 1, self.weight)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from einloom.core.tensor import Tensor
 from einloom.nn import functional as F
 from einloom.nn.module import Module
-from einloom.nn.parameter import declared, infer, size_of
+from einloom.nn.parameter import declared, fan_in_uniform, infer, restart, size_of
 from einloom.ops.window import Sizes, check_rank, per_dimension
 
 __all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
@@ -70,6 +70,9 @@ class _Windowed(Module):
     def in_channels(self) -> int | None:
         size = size_of(self.weight, 0 if self.transposed else 1)
         return size if self.transposed or size is None else size * self.groups
+
+    def reset_parameters(self) -> None:
+        restart(fan_in_uniform, self._sizes(self.in_channels)[1], self.weight, self.bias)
 
     def _weight_for(self, input: Tensor) -> Tensor:
         check_rank("conv_transpose" if self.transposed else "conv", input, self.rank)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from einloom.core.convert import from_dlpack
 from einloom.core.jit import operator
 from einloom.core.tensor import Tensor
 from einloom.ir.dtype import float64
@@ -37,8 +38,8 @@ def _initialiser(function: F) -> F:
     def call(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if declaration := declaration_of(tensor):
             redeclare(tensor, later=(*declaration.later, functools.partial(_later, call, args, kwargs)))
-        elif tensor.numel():
-            function(tensor, *args, **kwargs)
+        elif (target := from_dlpack(tensor)).numel():
+            function(target, *args, **kwargs)
         return tensor
 
     return call  # type: ignore[return-value]

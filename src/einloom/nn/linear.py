@@ -11,10 +11,10 @@ from einloom.ir.dtype import DType
 from einloom.ir.graph import Shape
 from einloom.nn import functional as F
 from einloom.nn.module import Module
-from einloom.nn.parameter import Parameter, declared, infer, size_of
+from einloom.nn.parameter import Parameter, declared, fan_in_uniform, infer, restart, size_of
 from einloom.ops.random import randn
 
-__all__ = ["Bilinear", "Embedding", "Identity", "Linear"]
+__all__ = ["Bilinear", "Embedding", "EmbeddingBag", "Identity", "Linear"]
 
 
 class Identity(Module):
@@ -43,8 +43,11 @@ class Linear(Module):
     def in_features(self) -> int | None:
         return size_of(self.weight, 1)
 
+    def reset_parameters(self) -> None:
+        restart(fan_in_uniform, self.in_features, self.weight, self.bias)
+
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight
+        input, weight = operand(input), self.weight
         if input.shape:
             infer(input.shape[-1], input.shape[-1], weight, self.bias)
         return F.linear(input, weight, self.bias)
@@ -70,6 +73,9 @@ class Bilinear(Module):
         self.in1_features, self.in2_features, self.out_features = in1_features, in2_features, out_features
         self.weight = new((out_features, in1_features, in2_features))
         self.bias = new((out_features,)) if bias else None
+
+    def reset_parameters(self) -> None:
+        restart(fan_in_uniform, self.in1_features, self.weight, self.bias)
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
         return F.bilinear(input1, input2, self.weight, self.bias)
@@ -117,9 +123,32 @@ class Embedding(Module):
             raise ValueError(f"the embeddings must be a matrix, not shape {table.shape}")
         return cls(table.shape[0], table.shape[1], _weight=table, **options).requires_grad_(not freeze)
 
+    def reset_parameters(self) -> None:
+        restart(partial(_normal_rows, self.padding_idx), 1, self.weight)
+
     def forward(self, input: Tensor) -> Tensor:
         return F.embedding(input, self.weight, self.padding_idx)
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
         return f"{self.num_embeddings}, {self.embedding_dim}{padding}"
+
+
+class EmbeddingBag(Embedding):
+    """`functional.embedding_bag` over a table of its own."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        mode: str = "mean",
+        include_last_offset: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(num_embeddings, embedding_dim, **options)
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        options = {name: getattr(self, name) for name in ("mode", "include_last_offset", "padding_idx")}
+        return F.embedding_bag(input, self.weight, offsets, per_sample_weights=per_sample_weights, **options)

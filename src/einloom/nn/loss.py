@@ -6,10 +6,10 @@ from einloom.nn import functional as F
 from einloom.nn.stateless import Stateless
 
 __all__ = [
-    "BCELoss", "BCEWithLogitsLoss", "CosineEmbeddingLoss", "CosineSimilarity", "CrossEntropyLoss", "GaussianNLLLoss",
-    "HingeEmbeddingLoss", "HuberLoss", "KLDivLoss", "L1Loss", "MSELoss", "MarginRankingLoss",
-    "MultiLabelSoftMarginLoss", "MultiMarginLoss", "NLLLoss", "PairwiseDistance", "PoissonNLLLoss", "SmoothL1Loss",
-    "SoftMarginLoss", "TripletMarginLoss",
+    "BCELoss", "BCEWithLogitsLoss", "CTCLoss", "CosineEmbeddingLoss", "CosineSimilarity", "CrossEntropyLoss",
+    "GaussianNLLLoss", "HingeEmbeddingLoss", "HuberLoss", "KLDivLoss", "L1Loss", "MSELoss", "MarginRankingLoss",
+    "MultiLabelMarginLoss", "MultiLabelSoftMarginLoss", "MultiMarginLoss", "NLLLoss", "PairwiseDistance",
+    "PoissonNLLLoss", "SmoothL1Loss", "SoftMarginLoss", "TripletMarginLoss",
 ]  # fmt: skip
 
 
@@ -139,3 +139,16 @@ class TripletMarginLoss(_OfTriple):
     """`functional.triplet_margin_loss` as a layer."""
 
     function = F.triplet_margin_loss
+
+
+class MultiLabelMarginLoss(_OfPair):
+    """`functional.multilabel_margin_loss` as a layer."""
+
+    function = F.multilabel_margin_loss
+
+
+class CTCLoss(Stateless):
+    """`functional.ctc_loss` as a layer."""
+
+    function = F.ctc_loss
+    inputs = 4

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar
 
+from einloom.core.convert import operand
 from einloom.core.tensor import Tensor
 from einloom.ir.dtype import float64, int64
 from einloom.nn import functional as F
 from einloom.nn.module import Module
-from einloom.nn.parameter import Statistic, declared, infer, size_of
+from einloom.nn.parameter import Statistic, declared, infer, restart, size_of
 from einloom.nn.stateless import Stateless
 from einloom.ops.create import zeros
 
@@ -26,6 +27,10 @@ class _Affine(Module):
         self._shape = shape
         self.weight = declared(shape, 1.0, 1, device, dtype) if weight else None
         self.bias = declared(shape, 0.0, 1, device, dtype) if weight and bias else None
+
+    def reset_parameters(self) -> None:
+        restart(1.0, 1, self.weight)
+        restart(0.0, 1, self.bias)
 
     def _features(self) -> Any:
         sized = (each for each in (self.weight, vars(self).get("running_mean")) if each is not None)
@@ -68,10 +73,12 @@ class TrackingNorm(_Affine):
         return self._features()
 
     def reset_running_stats(self) -> None:
-        if self.running_mean is not None:
-            self.running_mean.zero_()
-            self.running_var.fill_(1)
-            self.num_batches_tracked.zero_()
+        restart(0, 1, self.running_mean, self.num_batches_tracked)
+        restart(1, 1, self.running_var)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.reset_running_stats()
 
     def _prepare(self, input: Tensor, channels: int) -> tuple[Any, Any, bool]:
         """The running statistics to read or to update, and whether to normalise by the input's own."""
@@ -168,7 +175,7 @@ class _TrailingNorm(_Affine):
         return (self._features(),) if self._shape == (None,) else self._shape
 
     def _shape_for(self, input: Tensor) -> tuple[Any, ...]:
-        if input.shape:
+        if (input := operand(input)).shape:
             infer(input.shape[-1], 1, self.weight, self.bias)
         return input.shape[-1:] if self._shape == (None,) else self._shape
 

@@ -150,6 +150,13 @@ def infer(size: int, fan_in: int, *tensors: Tensor | None) -> None:
             opened.close(tensor, [size if each is None else each for each in found.shape], fan_in)
 
 
+def restart(start: Start, fan_in: int | None, *tensors: Tensor | None) -> None:
+    """Fills a layer's tensors afresh. Those that are open will be filled anyway."""
+    for tensor in tensors:
+        if tensor is not None and not opened.is_open(tensor):
+            tensor.copy_(Declaration(None, start, tensor.dtype, tensor.device)(tensor.shape, fan_in or 1))
+
+
 def size_of(tensor: Tensor, dim: int) -> Any:
     """A size of a layer's tensor, or None until it has been inferred."""
     return ((declaration_of(tensor) or tensor).shape or (None,) * (dim + 1))[dim]

@@ -11,7 +11,8 @@ from einloom.nn.stateless import Stateless
 __all__ = [
     "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d", "AdaptiveMaxPool1d", "AdaptiveMaxPool2d",
     "AdaptiveMaxPool3d", "AvgPool1d", "AvgPool2d", "AvgPool3d", "FractionalMaxPool2d", "FractionalMaxPool3d",
-    "MaxPool1d", "MaxPool2d", "MaxPool3d", "MaxUnpool1d", "MaxUnpool2d", "MaxUnpool3d",
+    "LPPool1d", "LPPool2d", "LPPool3d", "MaxPool1d", "MaxPool2d", "MaxPool3d", "MaxUnpool1d", "MaxUnpool2d",
+    "MaxUnpool3d",
 ]  # fmt: skip
 
 
@@ -126,3 +127,21 @@ class FractionalMaxPool3d(Stateless):
     """`functional.fractional_max_pool3d` as a layer."""
 
     function = F.fractional_max_pool3d
+
+
+class LPPool1d(Stateless):
+    """`functional.lp_pool1d` as a layer."""
+
+    function = F.lp_pool1d
+
+
+class LPPool2d(Stateless):
+    """`functional.lp_pool2d` as a layer."""
+
+    function = F.lp_pool2d
+
+
+class LPPool3d(Stateless):
+    """`functional.lp_pool3d` as a layer."""
+
+    function = F.lp_pool3d

@@ -7,7 +7,7 @@ from typing import Any
 from einloom.core.convert import operand
 from einloom.core.tensor import Tensor
 from einloom.nn.module import Module
-from einloom.nn.parameter import declared, infer, size_of
+from einloom.nn.parameter import declared, fan_in_uniform, infer, restart, size_of
 from einloom.nn.utils.rnn import PackedSequence
 from einloom.ops.create import zeros
 from einloom.ops.recurrent import CELLS, State, cell, recurrence
@@ -41,6 +41,9 @@ class _Recurrent(Module):
     @property
     def input_size(self) -> int | None:
         return size_of(getattr(self, self._weight_names[0]), 1)
+
+    def reset_parameters(self) -> None:
+        restart(fan_in_uniform, self.hidden_size, *self._weights())
 
     def _infer(self, input: Tensor) -> None:
         if input.shape:

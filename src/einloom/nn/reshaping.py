@@ -14,9 +14,9 @@ from einloom.ops.window import Sizes
 
 __all__ = [
     "ChannelShuffle", "CircularPad1d", "CircularPad2d", "CircularPad3d", "ConstantPad1d", "ConstantPad2d",
-    "ConstantPad3d", "Flatten", "PixelShuffle", "PixelUnshuffle", "ReflectionPad1d", "ReflectionPad2d",
-    "ReflectionPad3d", "ReplicationPad1d", "ReplicationPad2d", "ReplicationPad3d", "Unflatten", "Upsample", "ZeroPad1d",
-    "ZeroPad2d", "ZeroPad3d",
+    "ConstantPad3d", "Flatten", "Fold", "PixelShuffle", "PixelUnshuffle", "ReflectionPad1d", "ReflectionPad2d",
+    "ReflectionPad3d", "ReplicationPad1d", "ReplicationPad2d", "ReplicationPad3d", "Unflatten", "Unfold", "Upsample",
+    "ZeroPad1d", "ZeroPad2d", "ZeroPad3d",
 ]  # fmt: skip
 
 
@@ -179,3 +179,15 @@ class CircularPad3d(_Pad):
     """Pads the last three dimensions with their other ends."""
 
     rank, mode = 3, "circular"
+
+
+class Unfold(Stateless):
+    """`functional.unfold` as a layer."""
+
+    function = F.unfold
+
+
+class Fold(Stateless):
+    """`functional.fold` as a layer."""
+
+    function = F.fold

@@ -26,7 +26,7 @@ from einloom.ir.dtype import int64
 from einloom.ir.expr import Expr
 from einloom.ir.index import Index, indices, make_axes
 from einloom.ops.activation import soft_relu
-from einloom.ops.create import to
+from einloom.ops.create import to, zeros_like
 from einloom.ops.norm import norm
 from einloom.ops.normalise import normalize
 from einloom.ops.pointwise import where
@@ -34,7 +34,7 @@ from einloom.ops.softmax import log_softmax
 from einloom.ops.view import checked_index
 
 
-def _reduced(losses: Tensor, reduction: str, total_weight: Tensor | None = None) -> Tensor:
+def reduced(losses: Tensor, reduction: str, total_weight: Tensor | None = None) -> Tensor:
     if reduction not in ("none", "sum", "mean"):
         raise ValueError(f"reduction must be 'none', 'sum' or 'mean', not {reduction!r}")
     if reduction == "mean":
@@ -75,7 +75,7 @@ def nll_loss(
 ) -> Tensor:
     """The negated log-probability of each target class. Classes are dimension 1."""
     losses, weights = picked_scores(operand(input), operand(target), weight, ignore_index)
-    return to(_reduced(losses, reduction, weights), operand(input).dtype)
+    return to(reduced(losses, reduction, weights), operand(input).dtype)
 
 
 @operator
@@ -100,13 +100,13 @@ def cross_entropy(
         target = target * (1 - label_smoothing) + label_smoothing / max(classes, 1)
         # A class that is ruled out, and has no probability, costs nothing rather than 0 * inf.
         terms = where((target == 0) & weighted.isinf(), 0, weighted) * target
-        return to(_reduced(-terms.sum(dim), reduction), input.dtype)
+        return to(reduced(-terms.sum(dim), reduction), input.dtype)
     losses, weights = picked_scores(scores, target, weight, ignore_index)
     if label_smoothing > 0:
         losses = losses * (1 - label_smoothing) - where(target != ignore_index, weighted.sum(dim), 0) * (
             label_smoothing / classes
         )
-    return to(_reduced(losses, reduction, weights), input.dtype)
+    return to(reduced(losses, reduction, weights), input.dtype)
 
 
 def _loss(
@@ -115,7 +115,7 @@ def _loss(
     """A pointwise loss, reduced before it is rounded. As in PyTorch, a weighted mean divides by the count."""
     dtype = floating(result_type(input, target))
     losses = elementwise(function, to(operand(input), dtype.compute), target, *settings)
-    return to(_reduced(losses if weight is None else losses * weight, reduction), dtype)
+    return to(reduced(losses if weight is None else losses * weight, reduction), dtype)
 
 
 def _weighted_mean(function: Callable[..., Expr], reduction: str, input: Any, target: Any, weight: Any) -> Tensor:
@@ -287,7 +287,7 @@ def multilabel_soft_margin_loss(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
     """`binary_cross_entropy_with_logits`, averaged over the classes in the last dimension."""
-    return _reduced(binary_cross_entropy_with_logits(input, target, weight, reduction="none").mean(-1), reduction)
+    return reduced(binary_cross_entropy_with_logits(input, target, weight, reduction="none").mean(-1), reduction)
 
 
 @operator
@@ -308,7 +308,19 @@ def multi_margin_loss(
     own = one_hot(target, classes) == 1
     hinges = (margin - where(own, input, 0).sum(-1, True) + input).relu() ** p
     losses = where(own, 0, hinges).mean(-1)
-    return _reduced(losses if weight is None else losses * operand(weight)[target], reduction)
+    return reduced(losses if weight is None else losses * operand(weight)[target], reduction)
+
+
+@operator
+def multilabel_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    """The hinge loss of each target class against each other class. A row of `target` lists classes up to a -1."""
+    _same_shape(input, target)
+    input, target = operand(input), operand(target)
+    classes, listed = input.shape[-1], (target < 0).cumsum(-1) == 0
+    labels = where(listed, target, 0)
+    is_target = zeros_like(labels).scatter_add(-1, labels, to(listed, labels.dtype)) > 0
+    hinges = (1 - input.gather(-1, labels)[..., None] + input[..., None, :]).relu()
+    return reduced(where(listed[..., None] & ~is_target[..., None, :], hinges, 0).sum((-2, -1)) / classes, reduction)
 
 
 @operator

@@ -111,15 +111,16 @@ def native_batch_norm(
 ) -> tuple[Tensor, ...]:
     """`batch_norm`, with the batch's mean and inverse standard deviation. Those are empty unless `training`."""
     x = _wide(input)
+    kept = next(operand(each).dtype for each in (weight, bias, running_mean, input) if each is not None)
     if not training:
         if running_mean is None or running_var is None:
             raise ValueError("outside training, batch norm needs a running mean and a running variance")
         normal = batch_norm_elemt(input, weight, bias, running_mean, (_wide(running_var) + eps).rsqrt())
-        return normal, zeros(0, dtype=x.dtype), zeros(0, dtype=x.dtype)
+        return normal, zeros(0, dtype=kept), zeros(0, dtype=kept)
     mean, variance = _batch_moments(x, running_mean, running_var, momentum)
     invstd, (weight, bias) = (variance + eps).rsqrt(), _per_channel(x, weight, bias)
     normal = standardised(x, mean, invstd if weight is None else invstd * weight)
-    return _affine(normal, None, bias, input), *_vectors(x, mean, invstd)
+    return _affine(normal, None, bias, input), *(to(each.flatten(), kept) for each in (mean, invstd))
 
 
 @operator
@@ -140,6 +141,26 @@ def batch_norm(
             f"batch norm needs eps >= 0, and in training two values a channel; got {eps} and {input.shape}"
         )
     return native_batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps)[0]
+
+
+@operator
+def normalised_by(
+    input: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    count: Tensor,
+    running_mean: Optional,
+    running_var: Optional,
+    weight: Optional,
+    bias: Optional,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    """`batch_norm` in training, given the float64 moments of `count` values a channel."""
+    x = _wide(input)
+    _track(running_mean, running_var, mean, variance, count, momentum)
+    mean, variance, weight, bias = _per_channel(x, mean, variance, weight, bias)
+    return _affine(standardised(x, mean, (variance + eps).rsqrt()), weight, bias, input)
 
 
 @operator
