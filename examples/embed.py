@@ -1,6 +1,7 @@
 """Sentence embeddings from a BERT checkpoint. Prints how similar each sentence is to the first."""
 
 import argparse
+import math
 from typing import ClassVar
 
 import numpy as np
@@ -72,8 +73,8 @@ def embed(model, tokens, mask):
 
 def encode(model, tokenizer, sentences):
     """An embedding for each sentence. Tokens past the model's last position are left out."""
-    tokenizer.enable_truncation(model.position.num_embeddings)
-    tokenizer.enable_padding()
+    tokenizer.enable_truncation(longest := model.position.num_embeddings)
+    tokenizer.enable_padding(pad_to_multiple_of=math.gcd(8, longest))  # each new shape needs a plan, so have fewer
     batch = tokenizer.encode_batch(sentences)
     return embed(model, np.array([each.ids for each in batch]), np.array([each.attention_mask for each in batch], bool))
 

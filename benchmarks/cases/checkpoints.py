@@ -4,6 +4,7 @@ PyTorch and ONNX Runtime have different targets, so each has a case of its own. 
 """
 
 import importlib
+import os
 import subprocess
 import sys
 import tempfile
@@ -161,7 +162,10 @@ def _start(library, figure):
     def measure():
         source = f"import sys, time\n_, folder, started = sys.argv{FIRST_EMBEDDING[library]}{REPORT}"
         command = [sys.executable, "-c", source, _folder("embed"), str(time.time())]
-        return float(subprocess.run(command, cwd=EXAMPLES, capture_output=True, check=True).stdout.split()[figure])
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # an installed package has its bytecode
+        return float(
+            subprocess.check_output(command, cwd=EXAMPLES, env=environment, stderr=subprocess.PIPE).split()[figure]
+        )
 
     measure()
     return measure

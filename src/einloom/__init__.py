@@ -1,9 +1,9 @@
 """Tensors as index formulas: differentiated, fused and compiled to machine code through LLVM."""
 
 from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
 from typing import Any as _Any
 
-from einloom import aten as aten
 from einloom import conversions as _conversions  # noqa: F401
 from einloom import nested as nested
 from einloom import nn as nn
@@ -63,6 +63,10 @@ from einloom.sparse.products import hspmm as hspmm
 from einloom.sparse.tensor import sparse_coo_tensor as sparse_coo_tensor
 from einloom.sparse.tensor import sparse_csr_tensor as sparse_csr_tensor
 
+if TYPE_CHECKING:  # for editors; `__getattr__` imports these
+    from einloom import aten as aten
+    from einloom.interop.autograd import to_torch as to_torch
+
 __version__ = "0.1.0"
 
 dtype = _dtypes.DType
@@ -74,12 +78,14 @@ half, float, double, int, long = float16, float32, float64, int32, int64
 contiguous_format, preserve_format, channels_last, channels_last_3d = memory_format
 strided, sparse_coo, sparse_csr, jagged = tuple(layout)[:4]
 qint8, quint8, qint32 = _QuantizedType
-clip, multiply, divide = clamp, mul, div
+clip = clamp
+multiply = mul
+divide = div
 
 
 def __getattr__(name: str) -> _Any:
-    """What needs an optional dependency is imported at first use."""
-    if name in ("cuda", "distributed"):
+    """What needs an optional dependency, or would only slow the start of most programs, is imported at first use."""
+    if name in ("aten", "cuda", "distributed"):
         return _import_module(f"einloom.{name}")
     if name == "to_torch":
         return _import_module("einloom.interop.autograd").to_torch
