@@ -175,9 +175,10 @@ class Result(Node):
 
 @dataclass(eq=False, repr=False)
 class Host(Node):
-    """What `function(operand, out, *options)` writes to `out`, in NumPy. It has no derivative.
+    """What `function(operand, out, *options)` writes to `out`, in NumPy.
 
-    The function must treat all leading axes as a batch.
+    The function must treat all leading axes as a batch. It has no derivative, unless it is linear and names another
+    such function as its `transpose`.
     """
 
     function: Callable[..., None]

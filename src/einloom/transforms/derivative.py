@@ -98,6 +98,8 @@ def push_forward(outputs: Sequence[Node], seeds: Mapping[Node, Node]) -> list[No
         elif isinstance(node, Formula):
             if (expr := _tangent(node.expr, node, tangents)) is not None:
                 tangents[node] = graph.formula(node.axes, expr, node.dtype)
+        elif isinstance(node, Host) and hasattr(node.function, "transpose"):
+            tangents[node] = node.with_sources(tangents.__getitem__)
         elif isinstance(node, Scan):
             tangents.update(push_forward_scan(node, tangents, push_forward))
         elif isinstance(node, Scatter) and node.dtype.is_floating_point:
@@ -142,6 +144,10 @@ def _contributions(node: Node, cotangent: Node, active: set[Node]) -> Iterator[t
     if isinstance(node, Variable):
         yield node.carrier, cotangent
         return
+    if isinstance(node, Host):
+        if transpose := getattr(node.function, "transpose", None):
+            yield node.operand, Host(transpose, cotangent, node.options, node.operand.shape, node.operand.dtype)
+        return
     if isinstance(node, Scatter):
         if node.base in active:
             yield node.base, cotangent if node.accumulate else node.writing(cotangent, ex.const(0, node.value.dtype))
@@ -178,7 +184,7 @@ def pull_back(seeds: Sequence[tuple[Node, Node]], inputs: Sequence[Node]) -> lis
         if isinstance(node, Scan) and node in active and any(result in cotangents for result in node.results):
             for source, part in pull_back_scan(node, cotangents, active, pull_back):
                 add(source, part)
-        elif node in cotangents and node in active and node not in leaves and not isinstance(node, Result | Host):
+        elif node in cotangents and node in active and node not in leaves and not isinstance(node, Result):
             for source, part in _contributions(node, cotangents[node], active):
                 add(source, part)
     return [cotangents.get(node) for node in inputs]
