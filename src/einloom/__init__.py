@@ -65,6 +65,7 @@ from einloom.sparse.tensor import sparse_csr_tensor as sparse_csr_tensor
 
 if TYPE_CHECKING:  # for editors; `__getattr__` imports these
     from einloom import aten as aten
+    from einloom import distributed as distributed
     from einloom.interop.autograd import to_torch as to_torch
 
 __version__ = "0.1.0"
