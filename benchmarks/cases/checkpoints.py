@@ -197,5 +197,6 @@ def cases(rng):
     peers = {"torch": _stream(_torch), "torch.compile": _stream(_torch, compiled=True, dynamic=True)}
     yield case("checkpoint/embed-unseen-lengths", 1.5, runners=ours | peers)
     yield case("onnx/embed-unseen-lengths", 1, runners=ours | {"onnxruntime": _stream(_onnx, dynamic=True)})
-    runners = {library: partial(_start, library, 0) for library in FIRST_EMBEDDING}
-    yield Case("start/first-embedding", 3, (), runners, measured=True)
+    for figure, (name, target, unit) in enumerate((("first-embedding", 3, "s"), ("peak-memory", 2, "B"))):
+        runners = {library: partial(_start, library, figure) for library in FIRST_EMBEDDING}
+        yield Case(f"start/{name}", target, (), runners, measured=True, unit=unit)

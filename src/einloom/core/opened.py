@@ -36,11 +36,15 @@ def close(tensor: Tensor, shape: Sequence[int], fan_in: int = 1) -> None:
     if not is_open(tensor):
         return
     recipe = tensor._storage
+    trace = active.get()
     with suspended() if recipe.lasting else nullcontext():
-        become(tensor, recipe.fill(tuple(shape), fan_in))
+        filled = recipe.fill(tuple(shape), fan_in)
+        if recipe.lasting and trace and trace.placement not in (None, filled.device):
+            filled = filled.to(trace.placement)  # it lives where the operator that first uses it runs
+        become(tensor, filled)
     for watcher in recipe.watchers:
         watcher()
-    if isinstance(trace := active.get(), EagerTrace) and tensor._array is None:
+    if isinstance(trace, EagerTrace) and tensor._array is None:
         trace.made.append(weakref.ref(tensor))
 
 
