@@ -15,10 +15,11 @@ from benchmarks.cases import (
     sampling,
     sequences,
     training,
+    variants,
 )
 
 
 def all_cases(seed):
     families = (training, products, attention, pairwise, sequences, sampling, operators, kinds, overhead, backend)
-    families += (models, checkpoints)
+    families += (models, checkpoints, variants)
     return [case for family in families for case in family.cases(np.random.default_rng(seed))]

@@ -24,7 +24,7 @@ from einloom.compiler.access import (
 )
 from einloom.compiler.flatten import is_steady
 from einloom.compiler.segment import conditions_of
-from einloom.compiler.stage import Stage, address
+from einloom.compiler.stage import Stage, address, moves
 from einloom.compiler.target import Target
 from einloom.ir import expr as ex
 from einloom.ir.expr import Apply, Expr, Load
@@ -52,6 +52,8 @@ class _Scheduler:
         dtypes = [access.load.dtype for access in self.loads + self.stores if access.address.axes or access.is_store]
         if reduction and (stage.selects or reduction.term[0].dtype.is_floating_point):
             dtypes = [reduction.term[0].dtype]
+        elif all(moves(each.value, each.target.dtype) and not each.accumulate for each in stage.stores):
+            dtypes = [each.target.dtype for each in stage.stores]
         widths = [dtype.itemsize for dtype in dtypes if dtype.is_floating_point] or [d.itemsize for d in dtypes]
         self.lanes = min(target.vector_bytes // max(widths), 32)
         self.largest = max(self.loads + self.stores, key=lambda access: (access.span, access.is_store and not free))

@@ -8,7 +8,7 @@ from itertools import count
 
 from einloom.ir import expr as ex
 from einloom.ir.dtype import DType
-from einloom.ir.expr import Expr, Load, Reduce
+from einloom.ir.expr import Apply, Expr, Guard, Load, Reduce
 from einloom.ir.graph import Host, Input, Node, Scan, Shape
 from einloom.ir.index import Axis, Conditions, Index, indices, make_axes, row_major, weighted
 from einloom.ir.interned import Interned
@@ -71,6 +71,20 @@ class Store(Interned):
         place = to(self.place)
         assert isinstance(place, Load)
         return Store(place.source, place.index, to(self.value), to.indices(self.conditions), self.accumulate)
+
+
+def moves(value: Expr, dtype: DType) -> bool:
+    """Whether a value only chooses among elements of `dtype` and constants. A half type then needs no widening."""
+    match value:
+        case Load():
+            return value.source.dtype is dtype
+        case Guard():
+            return moves(value.body, dtype)
+        case Apply(op="where", operands=(_, *choices)):
+            return all(moves(each, dtype) for each in choices)
+        case Apply(op="ahead", operands=(inner, _)) | Apply(op="cast", operands=(Apply(op="cast", operands=(inner,)),)):
+            return value.operands[0].dtype in (dtype, inner.dtype) and inner.dtype is value.dtype and moves(inner, dtype)
+    return not value.axes and not any(isinstance(part, Reduce) for part in ex.walk([value]))
 
 
 def store(target: Node, index: Iterable[Index], value: Expr, conditions: Conditions = ()) -> Store:

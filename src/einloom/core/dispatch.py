@@ -12,6 +12,7 @@ from einloom.core import tree
 from einloom.core.convert import is_array, operand
 from einloom.core.guards import Watch, rebinding
 from einloom.core.kind import Kind
+from einloom.core.layout import MemoryFormat
 from einloom.core.script import MISS, Number
 from einloom.core.tensor import OPEN, Tensor, TraceError, Weight, from_array
 from einloom.core.trace import Trace
@@ -23,7 +24,7 @@ MAX_VERSIONS = 32  # for each kind of call
 LOGGED_VERSION = 16
 
 Version = Callable[..., Any]
-_STATIC = {int, bool, str, type(None), DType, type(...)}
+_STATIC = {int, bool, str, type(None), DType, MemoryFormat, type(...)}
 
 
 class Untraceable(Exception):
@@ -56,6 +57,10 @@ class Dispatcher:
     def describe(self, value: Any, leaves: list[Any]) -> Any:
         """The part of the key for one argument. Its run-time values join `leaves`."""
         kind = type(value)
+        if kind in _STATIC and (kind is not int or not self.integers):
+            return kind, value
+        if kind is tuple or kind is list:
+            return (kind, *[self.describe(child, leaves) for child in value])
         if isinstance(value, Tensor):
             if value._layout is OPEN:
                 if not self.guarded:
@@ -66,8 +71,6 @@ class Dispatcher:
         if kind is float or (kind is int and self.integers and -(1 << 63) <= value < 1 << 63):
             leaves.append(value)
             return kind
-        if kind in _STATIC:
-            return kind, value
         if kind is np.ndarray:
             leaves.append(from_array(value))
             return leaves[-1]._layout
@@ -93,8 +96,9 @@ class Dispatcher:
                 parts.append(arg._layout)
             else:
                 parts.append(describe(arg, leaves))
-        for name, arg in kwargs.items():
-            parts += name, describe(arg, leaves)
+        if kwargs:
+            for name, arg in kwargs.items():
+                parts += name, describe(arg, leaves)
         key = tuple(parts)
         for version in self.versions.get(key, ()):
             result = version(*leaves)

@@ -194,7 +194,7 @@ class _NestEmitter:
         vectors = []
         for offset in range(size):  # past the edge it reads the last column again, into lanes that are not stored
             at = (corner + offset).minimum(last) if first.tail else corner
-            vectors.append(reader.moved(column, at, 0 if first.tail else offset).load(store.value))
+            vectors.append(reader.moved(column, at, 0 if first.tail else offset).elements(store.value))
             if nest.loops[-1].axis is row:  # each of these runs is short, and the next block's are far away
                 builder.effect("prefetch", [reader.moved(column, corner, offset + size).address(store.value)])
         for _ in range(size.bit_length() - 1):
@@ -204,7 +204,8 @@ class _NestEmitter:
             vectors = [a.shuffle(b, picks) for a, b in zip(vectors, vectors[size // 2 :]) for picks in halves]
         for offset, vector in enumerate(vectors):
             address = first.moved(row, first.at[row][0], offset).address(store.place)
-            stored = convert(vector, store.target.dtype, first.frame.kernel.target)
+            dtype, target = store.target.dtype, first.frame.kernel.target
+            stored = vector if vector.dtype is dtype else convert(convert(vector, store.value.dtype, target), dtype, target)
             with builder.when(rows > offset if rows else True):
                 first.write(address, stored)
 

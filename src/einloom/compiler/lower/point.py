@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from einloom.compiler.access import SHUFFLED_STRIDE
 from einloom.compiler.kernel import Kernel, Level, Param, Pointer, Scaled
 from einloom.compiler.lower.halves import convert
 from einloom.compiler.lower.maths import FUNCTIONS
-from einloom.compiler.stage import Store
+from einloom.compiler.stage import Store, moves
 from einloom.ir.dtype import DType, bool_, int32, int64, uint8
 from einloom.ir.expr import Apply, Const, Expr, Guard, Load, Position
 from einloom.ir.index import Atom, Axis, Clamp, Div, Index, Lookup, Mod
@@ -188,6 +188,10 @@ class Point:
         return value.get()
 
     def load(self, load: Load, changing: bool = False) -> Value:
+        return convert(self.elements(load, changing), load.dtype, self.frame.kernel.target)
+
+    def elements(self, load: Load, changing: bool = False) -> Value:
+        """What a load reads, as it is stored."""
         assert isinstance(load.source, Pointer)
         builder, dtype, lanes = self.frame.builder, load.source.dtype, self.lanes
         step, address, mask = self.lane_step(load.index[0]), self.address(load), both(self.tail, self.predicate)
@@ -209,7 +213,7 @@ class Point:
         else:
             address = address.offset(self.lane_numbers(step, int64), dtype) if step else address
             value = builder.load(address, dtype, lanes, mask, changing=changing)
-        return convert(value, load.dtype, self.frame.kernel.target)
+        return value
 
     def value(self, expr: Expr) -> Value:
         if expr not in self.values:
@@ -222,8 +226,7 @@ class Point:
             case Apply(op="cast"):
                 return convert(self.value(expr.operands[0]), expr.dtype, target)
             case Apply(op="ahead", operands=(here, Load() as later)):
-                if self.vector is None or self.at[self.vector][1] * later.source.dtype.itemsize % 64 == 0:
-                    builder.effect("prefetch", [self.address(later)])
+                self.prefetch(later)
                 return self.value(here)
             case Apply(op="bitcast"):
                 return self.value(expr.operands[0]).bitcast(expr.dtype)
@@ -239,13 +242,39 @@ class Point:
             case Position():
                 return self.index(expr.index, expr.dtype)
         assert isinstance(expr, Guard)
-        if not self.refuted.isdisjoint(expr.conditions):
-            return builder.const(0, expr.dtype)
-        test = self.holds(expr.conditions)
-        inside = self.under(test).value(expr.body)
+        return self.guarded(expr, expr.dtype, Point.value)
+
+    def guarded(self, guard: Guard, dtype: DType, evaluate: Callable[[Point, Expr], Value]) -> Value:
+        if not self.refuted.isdisjoint(guard.conditions):
+            return self.frame.builder.const(0, dtype)
+        test = self.holds(guard.conditions)
+        inside = evaluate(self.under(test), guard.body)
         return inside if test is None else test.where(inside, 0)
 
+    def prefetch(self, place: Load) -> None:
+        if self.vector is None or self.at[self.vector][1] * place.source.dtype.itemsize % 64 == 0:
+            self.frame.builder.effect("prefetch", [self.address(place)])
+
+    def narrow(self, expr: Expr, dtype: DType) -> Value:
+        """A value that `moves`, in the half type that it is stored in."""
+        match expr:
+            case Load() if expr.source.dtype is dtype:
+                return self.elements(expr)
+            case Guard():
+                return self.guarded(expr, dtype, lambda point, body: point.narrow(body, dtype))
+            case Apply(op="where", operands=(test, chosen, otherwise)):
+                return self.value(test).where(self.narrow(chosen, dtype), self.narrow(otherwise, dtype))
+            case Apply(op="ahead", operands=(here, Load() as later)):
+                self.prefetch(later)
+                return self.narrow(here, dtype)
+            case Apply(op="cast", operands=(Apply(op="cast", operands=(inner,)) as rounding,)) if rounding.dtype is dtype:
+                return self.narrow(inner, dtype)
+        return convert(self.value(expr), dtype, self.frame.kernel.target)
+
     def stored(self, store: Store) -> Value:
+        dtype = store.target.dtype
+        if dtype is not dtype.compute and not store.accumulate and moves(store.value, dtype):
+            return self.narrow(store.value, dtype).spread(self.lanes)
         value = self.value(store.value)
         if store.accumulate:
             value += self.load(store.place, changing=True)
