@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from einloom.compiler.flatten import Flat
+from einloom.compiler.flatten import Flat, flat
 from einloom.compiler.group import Unit
 from einloom.compiler.lift import lift
 from einloom.compiler.localise import Tiled, localise
@@ -51,6 +51,9 @@ def _launches(group: Group, program: Program, outside: set[Node], target: Target
         pointers = [Place(0, offsets[each]) if each in offsets else locate(each.buffer) for each in memories]
         return Launch(kernel, tuple(pointers), tuple(params), tiled.tasks, tiled.cycles)
 
+    for copy in (each.buffer for each in memories):
+        if isinstance(copy, Packed) and not _lasts(copy) and copy not in group.writes:
+            yield from _alone(_packer(copy, program), program, outside, target)
     yield _Pending({each.buffer: nbytes(each) for each in memories if each not in offsets}, scratch, build)
     for each in tiled.finish:
         yield from _alone(each, program, outside, target)
@@ -68,13 +71,19 @@ def _with_steady_operands(scan: Scan) -> Scan:
     return scan.with_outputs(tuple(graph.replace(scan.outputs, steady)))
 
 
-def _packer(source: Node, packing: Node) -> Stage:
+def _lasts(copy: Packed) -> bool:
+    """Whether the caller keeps a packed copy from call to call. Otherwise the plan makes it."""
+    return isinstance(copy.source, Steady)
+
+
+def _packer(copy: Packed, program: Program) -> Stage:
+    packing, memory = copy.packing, flat(copy.source, program.strides)
     assert isinstance(packing, Formula)
-    value = Rewriter(on_load=lambda load: Load(Flat(source, source.size), load.index))(packing.expr)
-    return stage(packing.axes, store(new_buffer(packing.shape, packing.dtype), indices(packing.axes), value))
+    value = Rewriter(on_load=lambda load: Load(memory, load.index))(packing.expr)
+    return stage(packing.axes, store(copy, indices(packing.axes), value))
 
 
-def _repeat(step: Opaque, scan: Scan, body: Plan, packed: list[Node]) -> _Pending:
+def _repeat(step: Opaque, scan: Scan, body: Plan, packed: Sequence[Node]) -> _Pending:
     carries, reads = scan.carries, [*step.reads, *packed]
     spares = [new_buffer(node.shape, node.dtype) for node in step.writes[:carries]]
     arena = new_buffer([body.arena], uint8)
@@ -119,14 +128,16 @@ def assemble(
             pending += _launches(unit, program, outside, target)
         elif isinstance(unit.node, Scan):
             body = compile_body(_with_steady_operands(unit.node))
-            packers = [_packer(unit.reads[number], packing) for number, packing in body.packed]
-            pending += [launch for each in packers for launch in _alone(each, program, outside, target)]
-            pending.append(_repeat(unit, unit.node, body, [each.writes[0] for each in packers]))
+            packed = [Packed(unit.reads[number], packing) for number, packing in body.packed]
+            for copy in packed:
+                if not _lasts(copy):
+                    pending += _alone(_packer(copy, program), program, outside, target)
+            pending.append(_repeat(unit, unit.node, body, packed))
         else:
             pending.append(_host_call(unit.node, *unit.reads, *unit.writes))
         pending += [_check(node, checks[node]) for node in unit.writes if node in checks]
 
-    copies = list(dict.fromkeys(node for step in pending for node in step.sizes if isinstance(node, Packed)))
+    copies = list(dict.fromkeys(node for step in pending for node in step.sizes if isinstance(node, Packed) and _lasts(node)))
     inputs = [*inputs, *copies]
     bases = {homes.get(node, node): base for base, node in enumerate([*inputs, *results])}
     bases |= {Steady(node.name, node.shape, node.dtype): bases[node] for node in inputs if type(node) is Input}

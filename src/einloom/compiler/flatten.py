@@ -28,12 +28,12 @@ def is_steady(node: Node) -> bool:
     return isinstance(node.buffer if isinstance(node, Flat) else node, Steady)
 
 
+def flat(buffer: Node, strides: Mapping[Node, tuple[int, ...]]) -> Flat:
+    return Flat(buffer, extent_of(buffer.shape, strides.get(buffer) or row_major(buffer.shape)))
+
+
 def flat_load(load: Load, strides: Mapping[Node, tuple[int, ...]]) -> Expr:
-    source = load.source
-    if isinstance(source, Flat):
-        return load
-    length = extent_of(source.shape, strides.get(source) or row_major(source.shape))
-    return Load(Flat(source, length), (address(load, strides),))
+    return load if isinstance(load.source, Flat) else Load(flat(load.source, strides), (address(load, strides),))
 
 
 def join_axes(stage: Stage, extents: dict[Axis, Index]) -> Stage:

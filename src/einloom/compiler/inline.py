@@ -169,7 +169,8 @@ def _finished(made: Stage) -> Stage:
     def every_index() -> list[Index]:
         return all_indices(made.exprs) + [index for each in made.stores for index in each.index + each.conditions]
 
-    while not made.selects and (found := find_split(every_index())):
+    is_product = made.reduction is not None and len(ex.loads([made.reduction])) > 1
+    while not made.selects and (found := find_split(every_index(), is_product)):
         made = made.rewritten(split(*found, next_id(made.axes + made.over)))
     if any(index.lookups for index in every_index()):
         made = made.rewritten(SafeLookups())

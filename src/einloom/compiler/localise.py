@@ -147,13 +147,9 @@ class _Localiser:
                     for axis, cut in cuts.items()
                     if axis is schedule.vector
                 )
-                if (
-                    len(panels) == 1
-                    and before.is_steady
-                    and aligned
-                    and before.span > 1
-                    and not any(schedule.vector in each.axes for each in schedule.peeled)
-                ):
+                fits = len(panels) == 1 and aligned and not any(schedule.vector in each.axes for each in schedule.peeled)
+                once = before.is_steady or (before.is_plain and self.repacked(access) and before.load.source not in self.group.writes)
+                if fits and once and before.span > 1:
                     self.read_packed(before, access, schedule, result, cuts, local)
                 elif before.is_plain and worth and _needs_packing(access, result, self.target):
                     self.pack(access, result, before.load.source in self.group.writes)
@@ -167,6 +163,11 @@ class _Localiser:
             part = join_axes(part, own)
             self.tiled.body.append(Local(part, choose_schedule(part, {}, self.target), own))
 
+    def repacked(self, access: Access) -> bool:
+        """Whether several tasks would each pack the same panels, since none can keep them."""
+        stepped = any(cut.stepped and cut.origin in access for cut in self.tiled.cuts)
+        return stepped and math.prod(cut.tile.tasks for cut in self.tiled.cuts if cut.origin not in access) >= 3
+
     def read_packed(
         self,
         whole: Access,
@@ -176,7 +177,7 @@ class _Localiser:
         cuts: dict[Axis, Cut],
         local: dict[Axis, Axis],
     ) -> None:
-        """Has `user` read a lasting copy, in panels one vector wide: those suit a register tile of any shape."""
+        """Has `user` read a whole copy, in panels one vector wide: those suit a register tile of any shape."""
         vector, lanes, source = schedule.vector, schedule.lanes, whole.load.source
         assert vector is not None
         outer = [axis for axis in schedule.loops if axis in whole and axis is not vector]

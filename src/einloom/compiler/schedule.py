@@ -150,6 +150,8 @@ class _Scheduler:
         if stage.over and not across and length < 8 * lanes:
             # Each pass runs the whole reduction, so take as few passes as possible.
             vectors = min(range(1, vectors + 1), key=lambda count: sum(divmod(length // lanes, count)))
+        elif not stage.over and not self.output_cost and run < vectors * lanes:
+            vectors = 1  # a short copy would otherwise be all edges
         unroll = {vector: vectors}
         shared = [axis for axis in loops if any(a.repeated and vector in a and axis not in a for a in self.loads)]
         if shared and work <= 24 and self.terms > UNROLLED_TERMS and not self.masked(shared[-1], ()):

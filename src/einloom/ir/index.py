@@ -284,18 +284,21 @@ def undecided(conditions: Iterable[Index]) -> Conditions | None:
     return None if any(condition.high < 0 for condition in kept) else kept
 
 
-def find_split(candidates: Iterable[Index]) -> tuple[Axis, int] | None:
-    """An axis and a factor of its extent, such that splitting it there removes a division."""
+def find_split(candidates: Iterable[Index], shifted: bool = False) -> tuple[Axis, int] | None:
+    """An axis and a factor of its extent, such that splitting it there removes a division.
+
+    With `shifted`, it is enough that only the short inner axis is still divided.
+    """
     for index in candidates:
         for atom, _ in index.terms:
             if not isinstance(atom, Div | Mod):
                 continue
-            if nested := find_split([atom.inner]):
+            if nested := find_split([atom.inner], shifted):
                 return nested
             for axis, scale in atom.inner.terms:
                 factor, left = divmod(atom.divisor, abs(scale))
                 if isinstance(axis, Axis) and not left and 1 < factor < axis.extent:
-                    aligned = atom.inner.const % atom.divisor < abs(scale) or scale < 0
+                    aligned = shifted or atom.inner.const % atom.divisor < abs(scale) or scale < 0
                     if aligned and axis.extent % factor == 0:
                         return axis, factor
     return None
