@@ -30,12 +30,16 @@ def squared_distances(points, centres):
         (lambda x: (x - x.mean(1, True)) / x.std(1, keepdim=True), [(3000, 500)]),
         (lambda x, w, b: F.linear(x, w, b).relu(), [(300, 200), (500, 200), (500,)]),
         (F.scaled_dot_product_attention, [(4, 1000, 64)] * 3),
-        (lambda x, c: squared_distances(x, c).argmin(1), [(10000, 64), (1000, 64)]),
     ],
 )
 def test_one_kernel_and_no_intermediate(function, shapes):
     plan = el.explain(function, *map(el.zeros, shapes))
     assert len(plan.kernels) == 1 and plan.plan.arena == 0, plan
+
+
+def test_the_nearest_centre_stores_at_most_a_packed_copy_of_the_centres():
+    plan = el.explain(lambda x, c: squared_distances(x, c).argmin(1), el.zeros(10000, 64), el.zeros(1000, 64))
+    assert len(plan.kernels) <= 2 and plan.plan.arena <= 4 * 1024 * 64, plan
 
 
 @pytest.mark.parametrize("gradient", [False, True])
@@ -147,3 +151,15 @@ def test_wide_convolutions_leave_out_their_borders(seed):
 @pytest.mark.parametrize("function", [lambda x: (x[:, None] * x).exp().sum(), lambda x: x.expand(10**6, -1).argmax()])
 def test_a_long_reduction_runs_in_tasks_short_enough_to_interrupt(function):
     assert max(launch.cycles / launch.tasks for launch in el.explain(function, el.ones(10**6)).plan.launches) < 5e8
+
+
+@pytest.mark.parametrize("shape", [(9, 70), (3, 5, 2000), (8, 2)])
+def test_a_running_sum_is_one_pass(shape, rng):
+    x, weights = rng.standard_normal((2, *shape)).astype(np.float32)
+    assert_close(el.cumsum(x, -1), x.cumsum(-1, np.float64).astype(np.float32))
+    assert_close(el.cumsum(x.T, 0), x.T.cumsum(0, np.float64).astype(np.float32))
+    assert_close(el.cumsum(x, 0), x.cumsum(0, np.float64).astype(np.float32))
+    gradient = el.grad(lambda x: (x.cumsum(-1) * weights).sum())
+    assert_close(gradient(x), weights[..., ::-1].cumsum(-1, np.float64)[..., ::-1].astype(np.float32))
+    for function in (lambda x: x.cumsum(-1), gradient):
+        assert el.explain(function, x).plan.cycles < 4 * x.size

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from einloom.compiler.flatten import Flat, flat
+from einloom.compiler.flatten import flat
 from einloom.compiler.group import Unit
 from einloom.compiler.lift import lift
 from einloom.compiler.localise import Tiled, localise
@@ -128,16 +128,18 @@ def assemble(
             pending += _launches(unit, program, outside, target)
         elif isinstance(unit.node, Scan):
             body = compile_body(_with_steady_operands(unit.node))
-            packed = [Packed(unit.reads[number], packing) for number, packing in body.packed]
-            for copy in packed:
+            operands = [Packed(unit.reads[number], packing) for number, packing in body.packed]
+            for copy in operands:
                 if not _lasts(copy):
                     pending += _alone(_packer(copy, program), program, outside, target)
-            pending.append(_repeat(unit, unit.node, body, packed))
+            pending.append(_repeat(unit, unit.node, body, operands))
         else:
             pending.append(_host_call(unit.node, *unit.reads, *unit.writes))
         pending += [_check(node, checks[node]) for node in unit.writes if node in checks]
 
-    copies = list(dict.fromkeys(node for step in pending for node in step.sizes if isinstance(node, Packed) and _lasts(node)))
+    copies = list(
+        dict.fromkeys(node for step in pending for node in step.sizes if isinstance(node, Packed) and _lasts(node))
+    )
     inputs = [*inputs, *copies]
     bases = {homes.get(node, node): base for base, node in enumerate([*inputs, *results])}
     bases |= {Steady(node.name, node.shape, node.dtype): bases[node] for node in inputs if type(node) is Input}

@@ -71,7 +71,8 @@ class Nest(Interned):
     In the interior each `peeled` condition holds, and so its entry in `opposites` does not.
 
     A nest with a `period` runs only for the first of each run of that many tasks that a thread takes. What
-    is `prefetched` is fetched while the reduction runs, for the epilogue.
+    is `prefetched` is fetched while the reduction runs, for the epilogue. A `running` sum carries
+    its total along the last loop, in that direction.
     """
 
     loops: tuple[Level, ...]
@@ -84,6 +85,7 @@ class Nest(Interned):
     transposed: bool
     tiled: bool
     in_order: bool
+    running: int
     panel: int
     period: Index | None
     prefetched: tuple[Load, ...]

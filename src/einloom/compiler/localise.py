@@ -147,8 +147,12 @@ class _Localiser:
                     for axis, cut in cuts.items()
                     if axis is schedule.vector
                 )
-                fits = len(panels) == 1 and aligned and not any(schedule.vector in each.axes for each in schedule.peeled)
-                once = before.is_steady or (before.is_plain and self.repacked(access) and before.load.source not in self.group.writes)
+                fits = (
+                    len(panels) == 1 and aligned and not any(schedule.vector in each.axes for each in schedule.peeled)
+                )
+                once = before.is_steady or (
+                    before.is_plain and self.repacked(access) and before.load.source not in self.group.writes
+                )
                 if fits and once and before.span > 1:
                     self.read_packed(before, access, schedule, result, cuts, local)
                 elif before.is_plain and worth and _needs_packing(access, result, self.target):

@@ -271,6 +271,16 @@ def _cheapest(scheduler: _Scheduler, prefer: Axis | None) -> Schedule:
         loops = (*(axis for axis in stage.axes if axis is not rank), rank)
         effort = volume(loops[:-1]) * (along.extent / 4 + 40 * rank.extent * math.log2(along.extent))
         candidates = [Schedule(effort, loops, stage.over, along, scheduler.lanes)]
+    elif stage.running:  # each row is one chain of additions, so several run side by side
+        rows = scheduler.by_stride(
+            tuple(axis for axis in stage.axes if axis is not stage.running[0]), scheduler.largest
+        )
+        streams = [access for access in scheduler.loads if access.repeated]
+        adjacent = [axis for axis in rows if axis.extent >= 4 and all(access.step(axis) <= 1 for access in streams)]
+        vector, lanes = (adjacent[-1], scheduler.lanes) if adjacent else (None, 1)
+        rows.sort(key=lambda axis: axis is vector)
+        loops, unroll = (*rows, stage.running[0]), dict.fromkeys(rows[-1:], 4)
+        candidates = [Schedule(scheduler.outputs * (0.7 if vector else 2), loops, stage.over, vector, lanes, unroll)]
     elif stage.reduction and not stage.ordered and not stage.is_ragged:
         candidates += scheduler.register_tiles()
 

@@ -83,12 +83,26 @@ def moves(value: Expr, dtype: DType) -> bool:
         case Apply(op="where", operands=(_, *choices)):
             return all(moves(each, dtype) for each in choices)
         case Apply(op="ahead", operands=(inner, _)) | Apply(op="cast", operands=(Apply(op="cast", operands=(inner,)),)):
-            return value.operands[0].dtype in (dtype, inner.dtype) and inner.dtype is value.dtype and moves(inner, dtype)
+            return (
+                value.operands[0].dtype in (dtype, inner.dtype) and inner.dtype is value.dtype and moves(inner, dtype)
+            )
     return not value.axes and not any(isinstance(part, Reduce) for part in ex.walk([value]))
 
 
 def store(target: Node, index: Iterable[Index], value: Expr, conditions: Conditions = ()) -> Store:
     return Store(target, tuple(index), value, conditions, False)
+
+
+def _running(reduction: Reduce) -> tuple[Axis, int] | None:
+    """For a sum of all terms up to an axis (1) or from it on (-1): that axis, and the direction to run it in."""
+    if reduction.op != "sum" or len(reduction.over) != 1 or len(reduction.conditions) != 1:
+        return None
+    (inner,), (condition,) = reduction.over, reduction.conditions
+    for axis in condition.axes - reduction.term[0].axes - {inner}:
+        for direction in (1, -1):
+            if condition is (axis.index - inner.index) * direction and axis.extent == inner.extent:
+                return axis, direction
+    return None
 
 
 @dataclass(eq=False)
@@ -115,6 +129,7 @@ class Stage:
         bounds = [each for each in self.reduction.conditions if each.lookups] if self.reduction else []
         self.is_ragged = any(each.stride(axis) for each in bounds for axis in self.over)
         self.ragged = {axis for each in bounds for axis in each.axes if self.is_ragged and axis not in self.over}
+        self.running = _running(self.reduction) if self.reduction else None
         self.writes = [each.target for each in self.stores]
         self.reads = list(dict.fromkeys([load.source for load in self.loads]))
         if self.updates:

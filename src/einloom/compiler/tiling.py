@@ -43,12 +43,9 @@ class Group:
 
 
 def alone(stage: Stage, schedule: Schedule) -> Group:
-    axes = [
-        axis
-        for axis in (*schedule.loops, *(() if stage.selects or stage.is_ragged else schedule.over))
-        if axis not in stage.ordered
-    ]
-    return Group({stage: schedule}, [{stage: axis} for axis in axes])
+    axes = (*schedule.loops, *(() if stage.selects or stage.is_ragged else schedule.over))
+    whole = (stage.running[0], *stage.over) if stage.running else stage.ordered
+    return Group({stage: schedule}, [{stage: axis} for axis in axes if axis not in whole])
 
 
 @dataclass(eq=False)
@@ -178,7 +175,8 @@ class Tiler:
                 partial += volume(stage.axes)
                 schedule = self.group.schedules[stage]
                 read = sum(access.span for access in schedule.accesses if access.repeated)
-                traffic += max(read, int(schedule.cycles) // 4)
+                small = 4 * volume(stage.axes) <= self.target.level2  # then only time counts, and not memory
+                traffic += max(read, int(schedule.cycles) // 4 * small)
         most = max(traffic // (8 * partial), 1) if partial > 256 else MAX_CHUNKS
         if partial > 1 << 16:  # only as many copies of a large result as a few threads need
             most = min(most, -(-8 // self.available()))

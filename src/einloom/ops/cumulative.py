@@ -8,10 +8,13 @@ from typing import Any
 
 from einloom.core.control import scan
 from einloom.core.convert import operand
-from einloom.core.formula import floating, reduction_dtype
+from einloom.core.formula import element, floating, reduction_dtype, wrap
 from einloom.core.jit import operator
 from einloom.core.tensor import Tensor, axis_number
-from einloom.ir.dtype import float64
+from einloom.ir import expr as ex
+from einloom.ir import graph
+from einloom.ir.dtype import bool_, float64
+from einloom.ir.index import indices, make_axes
 from einloom.ops.create import arange, clone, full, to
 from einloom.ops.gather import gather
 from einloom.ops.join import cat
@@ -68,7 +71,15 @@ def _accumulated(merge: Callable[..., Tensor], neutral: float, input: Tensor, di
 def cumsum(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
     """The running sum along a dimension."""
     input = to(operand(input), dtype=dtype)
-    return _accumulated(Tensor.add, 0, input, dim, input.dtype if dtype else reduction_dtype("sum", input.dtype))
+    dtype = input.dtype if dtype else reduction_dtype("sum", input.dtype)
+    *rows, length = (input.movedim(dim, -1) if input.shape else input[None]).shape
+    if input.device != "cpu" or math.prod(rows) < 4 or not input.shape or dtype is bool_:
+        return _accumulated(Tensor.add, 0, input, dim, dtype)
+    # With rows to run side by side, a CPU does best with the plain formula, which the compiler runs in one pass.
+    *axes, earlier = make_axes([*input.shape, length])
+    along = axes[axis_number(dim, input.ndim)]
+    term = element(input, indices([earlier if axis is along else axis for axis in axes]), dtype)
+    return clone(wrap(graph.formula(axes, ex.reduce("sum", [earlier], [term], [along.index - earlier.index]), dtype)))
 
 
 @operator

@@ -11,6 +11,7 @@ from einloom.compiler.lower.point import Frame, Point, Row
 from einloom.compiler.lower.reduce import Reducer, bounds, tail_mask
 from einloom.compiler.lower.select import Selector
 from einloom.ir import expr as ex
+from einloom.ir.dtype import float64
 from einloom.ir.expr import Load, Reduce
 from einloom.ir.index import Axis, Index
 from einloom.ir.loops import Builder, Cells, Value
@@ -36,6 +37,9 @@ class _NestEmitter:
             return
         if self.reduction and self.reduction.op in SELECTIONS and depth == len(nest.loops) - 1:
             Selector(nest, self.reduction, points[0]).run()
+            return
+        if nest.running and depth == len(nest.loops) - 1:
+            self.run_along(nest.loops[depth], points)
             return
         level = nest.loops[depth]
         axis, extent, lanes = level.axis, points[0].first(level.extent), 1
@@ -99,6 +103,19 @@ class _NestEmitter:
                     edge(loop.end)
                 position.set(loop.end + lanes)
                 repeat.again = loop.end + lanes < extent
+
+    def run_along(self, level: Level, points: list[Point]) -> None:
+        assert self.reduction is not None
+        (term,), (inner,), extent = self.reduction.term, self.reduction.over, points[0].first(level.extent)
+        wide = float64 if term.dtype.is_floating_point else term.dtype
+        totals = [self.builder.var(self.builder.const(0, wide, self.nest.lanes)) for _ in points]
+        with self.builder.loop(0, extent) as loop:
+            at = loop.counter if self.nest.running > 0 else extent - 1 - loop.counter
+            for row, total in zip(points, totals):
+                point = row.moved(level.axis, at).moved(inner, at)
+                total.set(total.get() + point.value(term).cast(wide))
+                point.values[self.reduction] = total.get().cast(term.dtype)
+                point.store(self.nest.stores)
 
     def tile_rows(self, depth: int, point: Point, varying: frozenset[Axis]) -> None:
         """The rows of a register tile. A short last tile repeats its last row, and does not store the repeats."""
@@ -205,7 +222,9 @@ class _NestEmitter:
         for offset, vector in enumerate(vectors):
             address = first.moved(row, first.at[row][0], offset).address(store.place)
             dtype, target = store.target.dtype, first.frame.kernel.target
-            stored = vector if vector.dtype is dtype else convert(convert(vector, store.value.dtype, target), dtype, target)
+            stored = (
+                vector if vector.dtype is dtype else convert(convert(vector, store.value.dtype, target), dtype, target)
+            )
             with builder.when(rows > offset if rows else True):
                 first.write(address, stored)
 

@@ -267,7 +267,9 @@ class Point:
             case Apply(op="ahead", operands=(here, Load() as later)):
                 self.prefetch(later)
                 return self.narrow(here, dtype)
-            case Apply(op="cast", operands=(Apply(op="cast", operands=(inner,)) as rounding,)) if rounding.dtype is dtype:
+            case Apply(op="cast", operands=(Apply(op="cast", operands=(inner,)) as rounding,)) if (
+                rounding.dtype is dtype
+            ):
                 return self.narrow(inner, dtype)
         return convert(self.value(expr), dtype, self.frame.kernel.target)
 
