@@ -82,9 +82,9 @@ def avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
-    """The mean of each window."""
+    """The mean of each window. That of int64 values is rounded towards zero."""
     input = operand(input)
-    dtype = reduction_dtype("mean", input.dtype)
+    dtype = int64 if input.dtype is int64 else reduction_dtype("mean", input.dtype)
     if divisor_override == 0:
         raise ValueError("divisor_override must not be 0")
     windows, axes, over, place, term = _pooling("avg_pool", rank, input, kernel_size, stride, padding, 1, ceil_mode)
@@ -98,6 +98,8 @@ def avg_pool(
         count = graph.formula(axes[-rank:], ex.reduce("sum", over, [ex.const(1, term.dtype)], counted))[
             indices(axes[-rank:])
         ]
+    if dtype is int64:
+        return wrap(total).div(wrap(graph.formula(axes[-rank:], count)), rounding_mode="trunc")
     return wrap(graph.formula(axes, total[indices(axes)] / count, dtype))
 
 
