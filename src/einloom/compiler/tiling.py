@@ -85,7 +85,7 @@ def _tile(group: Group, axes: Shared, target: Target) -> Tile:
             (tiles if schedule.panels else vectors).append(schedule.width(axis))
             streams = any(a.step(axis) == 1 and a.load.source not in group.passed for a in schedule.accesses)
             if streams and not schedule.panels:  # main memory is slow in short runs
-                least = max(least, 64 if schedule.transposed or group.has_panels else 256)
+                least = max(least, 64 if schedule.transposed or (group.has_panels and not stage.over) else 256)
         elif axis in stage.over:
             least = max(least, (48 if schedule.panels else 16) * axis.extent // volume(stage.over))
         elif axis in schedule.unroll:
