@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from checks import assert_close, python
+from emulator import emulated
 
 import einloom as el
 import einloom.nn.functional as F
@@ -153,6 +154,26 @@ def test_clipping_follows_pytorch(norm_type, rng):
         nn.utils.clip_grad_norm_([el.tensor(np.nan)], 1.0, norm_type, True)
     with pytest.raises(el.TraceError, match="not the parameters"):
         nn.utils.clip_grad_norm_(nn.Linear(1, 1).parameters(), 1.0)
+
+
+def test_a_run_moves_to_a_gpu_and_back_through_a_checkpoint(tmp_path):
+    def run(device):
+        el.manual_seed(0)
+        model = nn.Sequential(nn.Linear(None, 2), nn.BatchNorm1d(None)).to(device)
+        optimiser, x = el.optim.Adam(model.parameters(), eps=0.1), el.arange(6.0).view(3, 2).to(device)
+
+        def step():
+            grads = el.grad(lambda model: (model(x) * x).sum())(model)
+            nn.utils.clip_grad_norm_(grads, 1.0)
+            optimiser.step(grads)
+
+        el.jit(step)()
+        el.save([model.state_dict(), optimiser.state_dict()["state"]], tmp_path / "run")
+        assert {str(each.device) for each in tree.leaves(el.load(tmp_path / "run", device))} == {str(x.device)}
+        return el.load(tmp_path / "run"), model.cpu().state_dict()
+
+    with emulated():
+        assert_close(run("cuda"), run("cpu"))
 
 
 def test_frozen_parameters_have_no_gradient():

@@ -206,5 +206,5 @@ def orthogonal_(tensor: Tensor, gain: float = 1.0, generator: Generator | None =
 @_initialiser
 def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Generator | None = None) -> Tensor:
     """Fills a matrix with normal samples, but for a share `sparsity` of zeros in each column."""
-    order = rand(_matrix("sparse_", tensor), generator=generator).argsort(0)
+    order = rand(_matrix("sparse_", tensor), generator=generator, device=tensor.device).argsort(0)
     return normal_(tensor, 0.0, std, generator).masked_fill_(order < math.ceil(sparsity * len(tensor)), 0)

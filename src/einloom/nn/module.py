@@ -9,12 +9,14 @@ from functools import partial
 from reprlib import recursive_repr
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
+
 from einloom.core import opened, tree
 from einloom.core.convert import operand
 from einloom.core.layout import MemoryFormat
 from einloom.core.state import Parameterised
 from einloom.core.tensor import Tensor, TraceError, active, become
-from einloom.ir.dtype import as_dtype, bfloat16, float16, float32, float64
+from einloom.ir.dtype import DType, as_dtype, bfloat16, float16, float32, float64
 from einloom.nn.parameter import Buffer, Parameter, declaration_of, redeclare
 from einloom.ops.create import to
 
@@ -257,7 +259,7 @@ class Module(Parameterised):
             elif declaration := declaration_of(own[name]):
                 become(own[name], to(value, dtype=declaration.dtype, device=declaration.device, copy=True))
             else:
-                own[name].copy_(to(value, device=own[name].device))
+                own[name].copy_(value)
         return IncompatibleKeys(missing, unexpected)
 
     def apply(self, fn: Callable[[Module], Any]) -> Self:
@@ -287,8 +289,10 @@ class Module(Parameterised):
         for target in targets:
             if isinstance(target, Tensor):
                 dtype, device = target.dtype, target.device
-            else:
-                dtype, device = (dtype, target) if isinstance(target, str) else (target, device)
+            elif isinstance(target, DType | np.dtype | type):
+                dtype = target
+            elif not isinstance(target, bool):
+                device = target
         if dtype is not None and not as_dtype(dtype).is_floating_point:
             raise TypeError(f"a module converts only to a floating-point dtype, not {as_dtype(dtype).name}")
 
@@ -296,7 +300,7 @@ class Module(Parameterised):
             now = declaration_of(tensor) or tensor
             kind = as_dtype(dtype) if dtype is not None and now.dtype.is_floating_point else now.dtype
             if now is not tensor:
-                redeclare(tensor, dtype=kind, device=device or now.device)
+                redeclare(tensor, dtype=kind, device=now.device if device is None else device)
                 return tensor
             fits = memory_format and _RANK_OF_FORMAT.get(memory_format, tensor.ndim) == tensor.ndim
             return to(tensor, dtype=kind, device=device, memory_format=memory_format if fits else None)
@@ -311,8 +315,8 @@ class Module(Parameterised):
     def cpu(self) -> Self:
         return self.to("cpu")
 
-    def cuda(self) -> Self:
-        return self.to("cuda")
+    def cuda(self, device: Any = None) -> Self:
+        return self.to("cuda" if device is None else device)
 
     def half(self) -> Self:
         return self.to(float16)

@@ -97,7 +97,7 @@ class Declaration:
     shape: tuple[int | None, ...] | None = None
     start: Start = fan_in_uniform
     dtype: DType = float32
-    device: Any = None
+    device: Any = "cpu"
     later: tuple[Callable[[Tensor], Any], ...] = ()  # the initialisers that were applied while it was open
 
     def fits(self, shape: Shape) -> bool:
@@ -137,7 +137,9 @@ def declared(
 ) -> Any:
     """A layer's parameter or buffer. It stays open while a size or the fan-in is None."""
     sizes = as_shape([[size or 0 for size in shape]])
-    made = opened.new(Declaration(tuple(shape), start, as_dtype(dtype or float32), device), True, kind)
+    made = opened.new(
+        Declaration(tuple(shape), start, as_dtype(dtype or float32), "cpu" if device is None else device), True, kind
+    )
     if None not in shape and fan_in is not None and not _deferring.get():
         opened.close(made, sizes, fan_in)
     return made

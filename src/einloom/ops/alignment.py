@@ -55,8 +55,9 @@ def ctc_loss(
 
     `targets` has a padded row for each sequence or, outside `jit`, all of them end to end.
     """
-    scores, targets = operand(log_probs), operand(targets)
-    frames, lengths = (operand(each).reshape(-1).long() for each in (input_lengths, target_lengths))
+    scores = operand(log_probs)
+    targets = operand(targets).to(scores.device)
+    frames, lengths = (operand(each).reshape(-1).long().to(scores.device) for each in (input_lengths, target_lengths))
     if alone := scores.ndim == 2:
         scores, targets = scores[:, None], targets.reshape(1, -1)
     if scores.ndim != 3 or not len(frames) == len(lengths) == scores.shape[1] or not 0 <= blank < scores.shape[2]:
@@ -65,7 +66,7 @@ def ctc_loss(
         counts = known(lengths, "the length of the longest target")
         if counts.sum() != len(targets) or counts.min(initial=0) < 0:
             raise ValueError(f"the lengths {counts.tolist()} do not divide up {len(targets)} labels")
-        places = (lengths.cumsum(0) - lengths)[:, None] + arange(int(counts.max(initial=0)))
+        places = (lengths.cumsum(0) - lengths)[:, None] + arange(int(counts.max(initial=0)), device=lengths.device)
         targets = targets[places.clamp(max=max(len(targets) - 1, 0))]
     if targets.ndim != 2 or len(targets) != len(lengths):
         raise ValueError(f"targets of shape {targets.shape} do not fit a batch of {len(lengths)}")
