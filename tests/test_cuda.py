@@ -90,6 +90,7 @@ def test_moving_between_devices():
     assert x.T.cuda().stride() == x.T.stride() and x.rename("a", "b").cuda().cpu().names == ("a", "b")
     for view in (lambda x: x[::-1, 1::2], lambda x: x[:, :1].expand(3, 5), lambda x: x[:0], lambda x: x[1, 2]):
         assert view(x).cuda().tolist() == view(x.cuda()).cpu().tolist() == view(x.cuda()).tolist() == view(x).tolist()
+    assert el.tensor([x.cuda()[0, 1], x.cuda().sum()]).tolist() == [1, 66]
     assert repr(x.cuda()[0, :2]) == "tensor([0., 1.], device='cuda:0')"
     with pytest.raises(TypeError, match=r"\.cpu\(\)"):
         np.asarray(x.cuda())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from einloom.ops.random import manual_seed
 from einloom.runtime.cuda import driver
 from einloom.runtime.cuda.driver import CudaError, OutOfMemoryError
 from einloom.runtime.cuda.gpu import Gpu, gpu_of, opened
@@ -12,9 +13,11 @@ from einloom.runtime.device import CPU, Device, DeviceError, as_device
 
 __all__ = [
     "CudaError", "DeviceError", "OutOfMemoryError", "current_device", "device_count", "empty_cache",
-    "get_device_capability", "get_device_name", "is_available", "mem_get_info", "memory_allocated", "memory_reserved",
-    "synchronize",
+    "get_device_capability", "get_device_name", "is_available", "manual_seed", "manual_seed_all", "mem_get_info",
+    "memory_allocated", "memory_reserved", "synchronize",
 ]  # fmt: skip
+
+manual_seed_all = manual_seed  # one generator serves every device
 
 
 def _device(device: Any) -> Device:

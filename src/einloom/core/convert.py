@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from einloom.core import tree
 from einloom.core.kind import Kind
 from einloom.core.layout import address_of, bytes_at, layout_of
-from einloom.core.tensor import Tensor, TraceError, active, concrete, from_array, make, transferred
+from einloom.core.tensor import Tensor, TraceError, active, concrete, from_array, make, peek, transferred
 from einloom.ir.dtype import DType, as_dtype, bfloat16, float32
 from einloom.runtime.buffers import Array, allocator
 from einloom.runtime.cuda.driver import STREAM
@@ -150,7 +151,11 @@ def copied(array: Array, dtype: DType, device: Device = CPU) -> Tensor:
 
 def from_data(data: Any, dtype: DType | None = None) -> Tensor:
     """A copy of nested sequences of numbers. Python floats are float32 unless `dtype` says otherwise."""
-    array = np.array(data, dtype.numpy if dtype and dtype.is_integer else None)
+    exact = dtype.numpy if dtype and dtype.is_integer else None
+    try:
+        array = np.array(data, exact)
+    except TypeError:  # NumPy cannot read the items that are tensors on a GPU
+        array = np.array(tree.map_leaves(lambda item: peek(item) if isinstance(item, Tensor) else item, data), exact)
     if array.dtype.kind in "OUS":
         raise TypeError(
             f"cannot make a tensor from {type(data).__name__} data that is not all numbers of 64 bits or fewer"

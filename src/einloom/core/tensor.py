@@ -273,8 +273,10 @@ def peek(tensor: Tensor) -> Array:
     """The tensor's values, for code that will neither write them nor hand them on."""
     if trace := active.get():
         return trace.value_of(tensor)
-    array, layout = concrete(tensor)._array, tensor._layout
-    if type(array) is not DeviceArray:
+    if type(array := tensor._array) is np.ndarray:
+        return array
+    layout = concrete(tensor)._layout
+    if layout.device is CPU:
         return array
     memory = span_of(array, layout.lowest * layout.dtype.itemsize, layout.span * layout.dtype.itemsize)
     return layout.on(CPU).array(memory.to_host(), -layout.lowest)

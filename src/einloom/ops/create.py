@@ -37,9 +37,9 @@ def as_shape(sizes: Sequence[Any], least: int = 0) -> Shape:
     if len(sizes) == 1 and isinstance(sizes[0], tuple | list):
         sizes = sizes[0]
     shape = tuple(map(builtin.index, sizes))
-    if min(shape, default=0) < least:
+    if shape and min(shape) < least:
         raise ValueError(f"a shape cannot have a negative size: {shape}")
-    if math.prod(max(size, 1) for size in shape) >= 1 << 60:
+    if abs(math.prod(filter(None, shape))) >= 1 << 60:
         raise MemoryError(f"a tensor of shape {shape} has too many elements to address")
     return shape
 
@@ -48,7 +48,7 @@ def on(device: Any, like: Tensor | None = None) -> dict[str, Any]:
     """The `device` option for a factory, by default that of `like`. The usual case adds nothing to a call's key."""
     if device is None and (like is None or (device := like._layout.device) is CPU):
         return {}
-    return {"device": str(device) if isinstance(device, str) else str(as_device(device))}
+    return {"device": str(device if isinstance(device, str) else as_device(device))}
 
 
 def chosen_dtype(dtype: Any, device: Any, default: DType | Tensor | None = None) -> DType:
@@ -101,6 +101,7 @@ def to(
     memory_format: MemoryFormat | None = None,
 ) -> Tensor:
     """The tensor in a dtype, on a device, or like another tensor. It is the same tensor if nothing changes."""
+    flags = []
     for target in targets:
         if type(target) is DType:
             dtype = target
@@ -108,9 +109,10 @@ def to(
             dtype, device = target.dtype, target.device
         elif isinstance(target, str) or type(target) is int or type(target).__name__ == "device":
             device = target
-        elif not isinstance(target, bool):
+        elif isinstance(target, bool):
+            flags.append(target)
+        else:
             dtype = target
-    flags = [target for target in targets if isinstance(target, bool)]
     copy = copy or flags[1:] == [True]
     if opened.is_open(input):
         if device is not None and as_device(device) is not CPU:

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import numpy as np
+
 from einloom.core.convert import dlpack_device, to_dlpack
 from einloom.core.formula import store_result
 from einloom.core.jit import operator, pointwise_operator
@@ -87,6 +89,8 @@ class Methods:
 
     def cpu(self: Any, memory_format: MemoryFormat | None = None) -> Tensor:
         """The tensor on the CPU: itself if it is there, or else a copy, which waits for the GPU."""
+        if memory_format is None and type(self._array) is np.ndarray:
+            return self
         return create.to(self, device="cpu", memory_format=memory_format)
 
     def cuda(

@@ -31,6 +31,7 @@ from einloom.ir.index import ZERO, Index, fixed, ravel
 from einloom.ops.create import as_shape, chosen_dtype, in_format, on
 from einloom.ops.join import stack
 from einloom.ops.pointwise import where
+from einloom.runtime.device import as_device
 
 __all__ = [
     "Generator", "default_generator", "get_rng_state", "manual_seed", "rand", "rand_like", "randint", "randint_like",
@@ -47,7 +48,8 @@ class Generator(Stateful):
     Its state stays on the CPU, and it serves every device with the same numbers.
     """
 
-    def __init__(self, seed: int | None = None) -> None:
+    def __init__(self, seed: int | None = None, *, device: Any = "cpu") -> None:
+        self.device = as_device(device)
         self.key = from_data(secrets.randbits(64) if seed is None else builtin.index(seed) % (1 << 64), uint64)
         self.draws = from_data(0, uint64)
 

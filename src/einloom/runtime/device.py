@@ -36,8 +36,10 @@ def _gpu(index: int) -> Device:
     return Device(f"cuda:{index}")
 
 
-def as_device(device: Any) -> Device:
+def as_device(device: Any, index: int | None = None) -> Device:
     """The device that a string, a GPU's number or a `torch.device` names. `"cuda"` is the first GPU."""
+    if index is not None:
+        device = f"{device}:{index}"
     if type(device) is Device:
         return device
     name = f"cuda:{device}" if isinstance(device, int) else str(device)
