@@ -7,6 +7,8 @@ from functools import partial
 
 import numpy as np
 
+device = "cpu"  # where the runners that are portable put their inputs; each worker sets it
+
 
 @dataclass
 class Case:
@@ -51,8 +53,9 @@ def einloom(function, compiled=True):
         import einloom as el
 
         call = _in(el, function)
-        return partial(el.jit(call) if compiled else call, *map(el.tensor, arrays))
+        return partial(el.jit(call) if compiled else call, *(el.tensor(each).to(device) for each in arrays))
 
+    runner.is_portable = True
     return runner
 
 
@@ -69,8 +72,9 @@ def torch(function, compiled=False):
         if compiled:
             torch.compiler.reset()
             call = torch.compile(call, dynamic=False)
-        return partial(call, *map(torch.tensor, arrays))
+        return partial(call, *(torch.tensor(each, device=device) for each in arrays))
 
+    runner.is_portable = True
     return runner
 
 

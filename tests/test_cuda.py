@@ -217,9 +217,8 @@ def test_a_model_trains_as_on_the_cpu():
 
     def train(device):
         el.manual_seed(0)
-        model, x, labels = Model(), matrix(device).sin(), el.tensor([0, 2, 1], device=device)
-        model(x.cpu())
-        model.to(device)
+        model, x, labels = Model().to(device), matrix(device).sin(), el.tensor([0, 2, 1], device=device)
+        model(x)
         optimiser = el.optim.Adam(model.parameters(), 0.05)
 
         def step():

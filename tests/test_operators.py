@@ -236,7 +236,7 @@ def test_factories(source):
         ("lib.zeros(2**40, 2**10)", MemoryError, "allocate"),
         ("lib.tensor([1j])", TypeError, "no dtype for complex128"),
         ("lib.tensor(['x'])", TypeError, "not all numbers"),
-        ("a.to('cuda')", ValueError, "only on the device 'cpu'"),
+        ("a.to('tpu')", ValueError, "'cpu', 'cuda' or 'cuda:N'"),
         ("F.conv1d(a, a[None, :1])", ValueError, "does not fit a weight"),
         ("F.conv2d(a[None], a[None, None], stride=0)", ValueError, "stride must be"),
         ("F.max_pool1d(a, 5)", ValueError, "does not fit"),

@@ -41,8 +41,6 @@ class Tensor(Methods):
     _storage: Any
     _offset: Any
 
-    __array_ufunc__ = None  # so that `array + tensor` is the tensor's to compute
-
     def __init__(self, *args: Any) -> None:
         raise TypeError("make a tensor with einloom.tensor(data) or a factory such as einloom.zeros(shape)")
 
@@ -86,25 +84,32 @@ class Tensor(Methods):
         return self.names.index(dim) if isinstance(dim, str) else dim
 
     def dim(self) -> int:
+        """The number of dimensions."""
         return self.ndim
 
     def size(self, dim: int | str | None = None) -> Any:
+        """The shape, or the size of one dimension."""
         return self.shape if dim is None else self.shape[axis_number(self.position(dim), self.ndim)]
 
     def stride(self, dim: int | str | None = None) -> Any:
+        """How many elements apart neighbours lie along each dimension, or along one."""
         return self._layout.strides if dim is None else self._layout.strides[axis_number(self.position(dim), self.ndim)]
 
     def numel(self) -> int:
+        """The number of elements."""
         return self._layout.size
 
     def element_size(self) -> int:
+        """The bytes in one element."""
         return self.dtype.itemsize
 
     def is_contiguous(self, memory_format: MemoryFormat = MemoryFormat.contiguous_format) -> bool:
+        """Whether the elements lie in the order of a memory format, with no gaps."""
         shape, strides, order = self.shape, self._layout.strides, memory_format.order(self._layout)
         return self._layout.restrided([shape[dim] for dim in order], [strides[dim] for dim in order]).is_contiguous
 
     def is_floating_point(self) -> bool:
+        """Whether the dtype is a floating-point one."""
         return self.dtype.is_floating_point
 
     def numpy(self) -> Array:
@@ -114,11 +119,13 @@ class Tensor(Methods):
         return shared(peek(self)).view()
 
     def item(self) -> Any:
+        """The only element, as a Python number."""
         if self.numel() != 1:
             raise ValueError(f"a tensor of shape {self.shape} has {self.numel()} elements, so it is not one number")
         return peek(self).item()
 
     def tolist(self) -> Any:
+        """The elements, as nested lists of Python numbers."""
         return peek(self).tolist()
 
     def __bool__(self) -> bool:
@@ -162,14 +169,19 @@ class Tensor(Methods):
         trace = active.get()
         if not (trace.can_read if trace else self._array is not None):
             return f"tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
-        values = peek(self).astype(self.dtype.compute.numpy, copy=False)
-        text = np.array2string(values, precision=4, separator=", ", prefix="tensor(")
+        values, options = peek(self), np.get_printoptions()
+        if brief := values.size > options["threshold"]:  # convert only what is shown, and one more to elide
+            edge = options["edgeitems"]
+            values = values[np.ix_(*(np.r_[: edge + 1, -edge:0] if n > 2 * edge else range(n) for n in values.shape))]
+        values = values.astype(self.dtype.compute.numpy, copy=False)
+        text = np.array2string(values, precision=4, separator=", ", prefix="tensor(", threshold=0 if brief else None)
         shape = f", shape={self.shape}" * (not self.numel() and self.ndim > 1)
         dtype = f", dtype={self.dtype}" * (self.dtype.name not in ("float32", "int64", "bool"))
         device = f", device='{self.device}'" * self.is_cuda
         return f"tensor({text}{shape}{device}{dtype}{f', names={self.names}' * bool(self._layout.names)})"
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
+        """Raises an error that shows how to use `einloom.grad` instead."""
         raise TraceError(NO_TAPE)
 
     @property

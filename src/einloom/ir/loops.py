@@ -78,6 +78,9 @@ class Value(Arithmetic):
         return self.builder.pure("shuffle", (self, other), self.dtype, len(picks), tuple(picks))
 
     def any(self) -> Value:
+        if self.lanes >= 64:  # more than an integer has bits for
+            half = -(-self.lanes // 2)
+            return (self.shuffle(self, range(half)) | self.shuffle(self, range(self.lanes - half, self.lanes))).any()
         return self if self.lanes == 1 else self.lane_bits().ne(0)
 
     def lane_bits(self) -> Value:

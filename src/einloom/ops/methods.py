@@ -28,6 +28,7 @@ from einloom.ops import (
     shuffle,
     special,
     statistics,
+    ufuncs,
 )
 from einloom.ops import gather as gathers
 from einloom.ops import norm as norms
@@ -58,7 +59,11 @@ def _reflected(function: Method) -> Callable[[Any, Any], Tensor]:
 
 
 def _as(dtype: dtypes.DType) -> Method:
-    return lambda input, **options: create.to(input, dtype, **options)
+    def converted(input: Tensor, **options: Any) -> Tensor:
+        """The tensor in the dtype that this method is named after."""
+        return create.to(input, dtype, **options)
+
+    return converted
 
 
 class Methods:
@@ -66,6 +71,7 @@ class Methods:
 
     __getitem__: ClassVar[Callable[[Any, Any], Tensor]] = index.getitem
     __setitem__: ClassVar[Callable[[Any, Any, Any], None]] = index.setitem
+    __array_ufunc__ = ufuncs.apply
     __dlpack__: ClassVar[Callable[..., Any]] = to_dlpack
     __dlpack_device__ = dlpack_device
 

@@ -14,14 +14,7 @@ _OUT_OF_MEMORY, _NOT_INITIALIZED, _NO_DEVICE, NOT_READY = 2, 3, 100, 600
 
 
 class CudaError(RuntimeError):
-    """The driver refused a call."""
-
-
-class Unavailable(CudaError, ValueError):
-    """A device was asked for that this machine cannot offer."""
-
-    def __str__(self) -> str:
-        return f"{self.args[0]}, so einloom runs only on the device 'cpu'"
+    """The driver is missing, or refused a call."""
 
 
 class OutOfMemoryError(CudaError, MemoryError):
@@ -34,13 +27,13 @@ def bindings() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError:
-        raise Unavailable("the package cuda-bindings is missing (pip install 'einloom[cuda]')") from None
+        raise CudaError("the device 'cuda' needs the package cuda-bindings: pip install 'einloom[cuda]'") from None
     try:
         (status,) = driver.cuInit(0)
     except RuntimeError as error:
-        raise Unavailable("no NVIDIA driver was found") from error
+        raise CudaError("the device 'cuda' needs an NVIDIA driver, and none was found") from error
     if status:
-        raise Unavailable("no NVIDIA GPU was found" if status == _NO_DEVICE else f"CUDA did not start ({status.name})")
+        raise CudaError("no NVIDIA GPU was found" if status == _NO_DEVICE else f"CUDA did not start ({status.name})")
     return driver
 
 
