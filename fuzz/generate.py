@@ -67,6 +67,8 @@ class Generator:
         self.reference, self.numbers = Reference(), count()
         self.inputs, self.lines, self.variables, self.every = {}, [], [], []
         self.depth, self.used = 0, []
+        if self.chance(0.4):  # a few kinds of step meet each other more often
+            self.steps = self.random.sample(steps, 5)
         self.dtype = self.pick(["float32"] * 6 + ["float64"] * 2 + ["int64", "int32", "bfloat16", "float16"])
 
     def chance(self, probability):

@@ -81,7 +81,7 @@ class Program:
     def __str__(self):
         inputs = [
             f"# {name}: {values.dtype}{list(values.shape)}, dimensions in the order {order} with steps {steps}"
-            + f", {values.tolist()}" * (values.size <= 12)
+            + f", {values.tolist()}" * (0 < values.size <= 12)
             for name, (values, order, steps) in self.inputs.items()
         ]
         return "\n".join([*inputs, self.source])

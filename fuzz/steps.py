@@ -251,6 +251,16 @@ def overlap(g, x):
     g.write(x, f"{x}{to}.{g.pick(['copy_', 'add_', 'mul_', 'sub_'])}({source})", x)
 
 
+@step(3)
+def history(g, x):
+    """Writes to part of a tensor, with copies of the values that it has in between."""
+    for _ in range(g.between(2, 3)):
+        g.used = [x]
+        g.pick([assign, overlap, scatter])(g, x)
+        if g.chance(0.6):
+            g.define(f"{x}.clone()")
+
+
 @step(1)
 def exchange(g, x):
     """Two tensors take each other's values, one of them changed in part."""

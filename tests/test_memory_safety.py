@@ -181,3 +181,15 @@ def test_names_and_labels_never_reach_generated_code(monkeypatch):
     assert el.jit(function)(*arguments, **{text: 0.5})[text].tolist() == [3, 3]
     sources += [kernel.llvm for kernel in el.explain(function, *arguments, **{text: 0.5}).kernels]
     assert len(sources) > 1 and not any("quokka" in source for source in sources)
+
+
+def test_a_copy_taken_between_two_writes_keeps_its_values():
+    @el.jit
+    def function(x):
+        x[0] = 1
+        between = x.clone()
+        x[1] = 2
+        return between
+
+    x = el.zeros(3)
+    assert (function(x).tolist(), x.tolist()) == ([1, 0, 0], [1, 2, 0])

@@ -109,7 +109,12 @@ def reuse_memory(
     that it replaces."""
     memory = _Memory(program, units)
     # An input's memory holds nothing but the values that it takes on its way to the new one.
-    owners = {scatter: old for new, old in updates.items() for scatter in memory.scatters(new).values()}
+    owners = {
+        scatter: old
+        for new, old in updates.items()
+        for scatter in memory.scatters(new).values()
+        if scatter.writes[0] is new or scatter.writes[0] not in memory.visible
+    }
     replaced = set(updates.values())
     dropped = set()
     for unit in units:
