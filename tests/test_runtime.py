@@ -76,6 +76,33 @@ def test_a_forked_child_finishes():
     assert script(source).strip() == "0"
 
 
+WORKERS = """
+import itertools, multiprocessing, signal, threading, time
+import numpy as np, einloom as el
+
+def compile_for_ever():
+    for n in itertools.count():
+        el.jit(lambda x: (x * n).sum(0))(np.ones((500, 500)))
+        el.explain(el.exp, np.ones(9)).kernels[0].assembly
+
+def work(x):
+    signal.alarm(120)
+    return x @ x + x
+
+if __name__ == "__main__":
+    threading.Thread(target=compile_for_ever, daemon=True).start()
+    for method in ["fork"] * 5 + ["spawn"]:
+        time.sleep(0.01)
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            print(pool.apply_async(work, [el.tensor(np.ones((200, 200)))]).get(120)[0, 0].item())
+"""
+
+
+def test_workers_start_and_the_program_ends_while_another_thread_compiles(tmp_path):
+    (tmp_path / "workers.py").write_text(WORKERS)
+    assert python(tmp_path / "workers.py").split() == ["201.0"] * 6
+
+
 def test_the_program_ends_while_another_thread_computes():
     source = """
         import atexit, threading, time
