@@ -95,6 +95,31 @@ def test_attention_gradients(dtype):
     check(function, *operands, mask, **{"rtol": 0.03, "atol": 0.03} if dtype is torch.bfloat16 else {})
 
 
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_fused_inference_path_of_pytorchs_transformer(norm_first):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 12, 0, "gelu" if norm_first else "relu", 1e-5, True, norm_first)
+    padding, future = torch.arange(5) > torch.tensor([[4], [2]]), torch.ones(5, 5).triu(1).bool()
+
+    def function(x):
+        encoded = layer(x, future if norm_first else None, padding)
+        return encoded, layer.self_attn(x, x, x, padding, average_attn_weights=norm_first)
+
+    with torch.no_grad():
+        layer.eval()
+        check(function, torch.randn(2, 5, 8))
+
+
+def test_an_optimiser_step():
+    ours = torch.nn.Linear(3, 2)
+    theirs = copy.deepcopy(ours)
+    for model, wrap in ((ours, torch.compile), (theirs, lambda step, backend: step)):
+        step = wrap(torch.optim.AdamW(model.parameters(), 0.1, amsgrad=True, foreach=True).step, backend="einloom")
+        for _ in range(3):
+            model(torch.ones(3)).square().sum().backward()
+            step()
+    assert_close(ours.state_dict(), theirs.state_dict())
+
+
 def test_writes_to_inputs():
     def function(cache, rows, new, count):
         cache[:, rows] = new
@@ -149,12 +174,23 @@ def test_as_strided_counts_from_the_start_of_the_storage(left):
     assert left() == ["aten.as_strided"]
 
 
-def test_inputs_whose_memory_is_not_their_values():
+def test_a_default_dtype_of_float64(left):
+    torch.set_default_dtype(torch.float64)
+    try:
+        check(lambda n: (n / 3, torch.full((2,), 0.1), torch.arange(0, 1, 0.3)), torch.arange(5), rtol=1e-15, atol=0)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert left() == ["aten.div"]
+
+
+def test_inputs_whose_memory_is_not_their_values(left):
     ours = compiled(lambda x: x + 1)
     raw = bytearray(17)
     unaligned = torch.frombuffer(raw, dtype=torch.float32, offset=1)
     for value in (1.0, 2.0):
         assert ours(unaligned.fill_(value)).tolist() == [value + 1] * 4
+    compiled(lambda x: x.mul_(3))(unaligned)
+    assert unaligned.tolist() == [6] * 4 and left() == ["aten.copy_"]
     assert ours(torch.tensor([1 + 2j]).conj().imag).tolist() == [-1]
     assert ours(torch.zeros(0, 3)).shape == (0, 3)
     assert ours(torch.ones(1).expand(3)).tolist() == [2] * 3

@@ -18,6 +18,7 @@ from einloom.ops import (
     join,
     linalg,
     logic,
+    norm,
     pointwise,
     random,
     reduce,
@@ -41,7 +42,7 @@ _ALIKE = {
     pointwise: """abs ceil clamp cos div erf exp expm1 floor floor_divide fmod log log1p log2 logaddexp maximum minimum
         neg pow reciprocal remainder rsqrt sign sin sqrt tanh trunc""",
     reduce: "amax amin argmax argmin logsumexp",
-    samplers: "multinomial normal",
+    samplers: "multinomial",
     scatter: "index_add index_copy scatter scatter_add scatter_reduce tril triu",
     sort: "nonzero",
     special: "acos acosh asin asinh atan atan2 atanh copysign cosh erfc exp2 fmax fmin hypot log10 sinh tan",
@@ -93,7 +94,7 @@ def _index_put(self: Tensor, indices: Sequence[Tensor | None], values: Tensor, a
         result = self.clone()
         result[_key(indices)] = values
         return result
-    places = _index(create.arange(self.numel()).reshape(self.shape), indices)
+    places = _index(create.arange(self.numel(), device=self.device).reshape(self.shape), indices)
     values = create.zeros_like(places, dtype=self.dtype).copy_(values)
     if self.is_floating_point():  # the transpose of a read moves whole rows
         return self + transposed(values, _index, self.shape, indices)
@@ -119,6 +120,46 @@ def _filled(fill: Any) -> Packet:
     return formula(lambda self, *args, **named: fill(create.empty_like(self), *args, **named))
 
 
+def _vector_norm(self: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    return norm.norm(self, ord, dim or None, keepdim, dtype=dtype)
+
+
+def _exponential(self: Tensor, lambd: float = 1.0, *, generator: Any = None) -> Tensor:
+    """Never 0, since samplers divide by it."""
+    uniform = random.rand(self.shape, generator=generator, dtype=float64).clamp(min=2.0**-54)
+    return create.to(-(-uniform).log1p() / lambd, self.dtype)
+
+
+def _normal(*args: Any, dtype: Any = None, device: Any = None, **named: Any) -> Tensor:
+    return create.to(samplers.normal(*args, **named), dtype=dtype, device=device)
+
+
+def _masked_scatter_backward(grad_output: Tensor, mask: Tensor, sizes: Sequence[int]) -> Tensor:
+    blank = create.zeros_like(grad_output)
+    return transposed(grad_output, lambda source: scatter.masked_scatter(blank, mask, source), sizes)
+
+
+def _for_each(function: Any) -> Packet:
+    """An operator over lists, as optimisers call it. An argument that is not a list goes to every item."""
+
+    def mapped(*args: Any, **named: Any) -> list[Tensor]:
+        count = max(len(arg) for arg in args if isinstance(arg, list | tuple))
+        columns = [arg if isinstance(arg, list | tuple) else [arg] * count for arg in args]
+        return [function(*row, **named) for row in zip(*columns, strict=True)]
+
+    return formula(mapped)
+
+
+def _weighted(function: Any) -> Packet:
+    """`addcmul` or `addcdiv` over lists. The factors may come as one vector."""
+    mapped = _for_each(lambda self, first, second, value: function(self, first, second, value=value))
+    return formula(
+        lambda self, tensor1, tensor2, value=1: mapped(
+            self, tensor1, tensor2, list(value) if isinstance(value, Tensor) else value
+        )
+    )
+
+
 CORE: Table = {
     **{name: Packet(getattr(module, name)) for module, names in _ALIKE.items() for name in names.split()},
     **{name: factory(getattr(create, name)) for name in ("arange", "full")},
@@ -139,16 +180,52 @@ CORE: Table = {
     ),
     "empty_strided": factory(_empty_strided),
     "expand": plain(lambda self, size, implicit=False: view.expand(self, size)),
+    "exponential": formula(_exponential),
     "fill": _filled(index.copy_),
     "gather": formula(lambda *args, sparse_grad=False: gather.gather(*args)),
     "index": plain(_index),
     "index_put": plain(_index_put),
+    "linalg_vector_norm": formula(_vector_norm),
+    "masked_scatter_backward": formula(_masked_scatter_backward),
+    "normal": factory(_normal),
     "normal_functional": _filled(samplers.normal_),
     "randint": factory(random.randint),
     "randperm": factory(lambda n, device=None, **options: samplers.randperm(n, **options)),
     "round": formula(_round),
+    "signbit": formula(lambda self: (special.copysign(1.0, self) if self.is_floating_point() else self) < 0),
     "slice": plain(_slice),
     "sort": Packet(sort.sort, "values", "indices"),
+    "true_divide": Packet(pointwise.div),
     "uniform": _filled(samplers.uniform_),
     "view": plain(lambda self, size: view.strict_view(self, size)),
+}
+
+FOREACH: Table = {
+    **{
+        f"_foreach_{name}": _for_each(CORE[name])
+        for name in (
+            "abs",
+            "add",
+            "copy",
+            "div",
+            "exp",
+            "log",
+            "maximum",
+            "minimum",
+            "neg",
+            "pow",
+            "reciprocal",
+            "rsqrt",
+            "sign",
+            "sqrt",
+        )
+    },
+    "_foreach_addcdiv": _weighted(special.addcdiv),
+    "_foreach_addcmul": _weighted(special.addcmul),
+    "_foreach_clamp_max": _for_each(pointwise.minimum),
+    "_foreach_clamp_min": _for_each(pointwise.maximum),
+    "_foreach_lerp": _for_each(special.lerp),
+    "_foreach_mul": _for_each(pointwise.mul),
+    "_foreach_norm": _for_each(lambda self, ord=2, dtype=None: _vector_norm(self, ord, dtype=dtype)),
+    "_foreach_sub": _for_each(pointwise.sub),
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from einloom.aten.packet import Packet, Table, backward, derived, formula, numbered, transposed
@@ -14,7 +15,7 @@ from einloom.ir import expr as ex
 from einloom.ir.dtype import bool_
 from einloom.ops import activation, conv, gather, normalise, random, scatter, softmax
 from einloom.ops.create import ones_like, to, zeros
-from einloom.ops.linalg import product
+from einloom.ops.linalg import linear, product
 from einloom.ops.pointwise import where
 from einloom.ops.statistics import moments
 
@@ -109,6 +110,53 @@ def _attention_backward(
         product(weights.mT, gradient, wide).sum(2),
     )
     return tuple(to(each, query.dtype) for each in found)
+
+
+def _multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    embed_dim: int,
+    num_head: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    proj_weight: Tensor,
+    proj_bias: Tensor,
+    mask: Optional = None,
+    need_weights: bool = True,
+    average_attn_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, Optional]:
+    """Non-zero in the mask leaves a position out. A mask of type 1 is (batch, keys)."""
+    q, k, v = (
+        linear(*operands).unflatten(-1, (num_head, -1)).transpose(1, 2)
+        for operands in zip((query, key, value), qkv_weight.chunk(3), qkv_bias.chunk(3))
+    )
+    if mask is not None:
+        mask = where((mask[:, None, None] if mask_type == 1 and mask.ndim == 2 else mask) != 0, -math.inf, 0.0)
+    result = linear(_attention(q, k, v, attn_mask=mask)[0].transpose(1, 2).flatten(2), proj_weight, proj_bias)
+    if not need_weights:
+        return result, None
+    weights = softmax.softmax(_scores(q, k, False, mask, q.shape[-1] ** -0.5).flatten(1, 2), -1)
+    return result, to(weights.mean(1) if average_attn_weights else weights, query.dtype)
+
+
+def _encoder_layer(src: Tensor, embed_dim: int, num_heads: int, *rest: Any) -> Tensor:
+    """What `nn.TransformerEncoderLayer` calls for inference. The optional mask and its type come last."""
+    projections, (use_gelu, norm_first, eps), weights = rest[:4], rest[4:7], rest[7:15]
+    mask, mask_type = (*rest[15:], None, None)[:2]
+
+    def attend(x: Tensor) -> Tensor:
+        settings = (*projections, mask, False, False, mask_type)
+        return _multi_head_attention(x, x, x, embed_dim, num_heads, *settings)[0]
+
+    def feed(x: Tensor) -> Tensor:
+        return linear((activation.gelu if use_gelu else activation.relu)(linear(x, *weights[4:6])), *weights[6:])
+
+    for block, (weight, bias) in ((attend, weights[:2]), (feed, weights[2:4])):
+        norm = partial(normalise.layer_norm, normalized_shape=embed_dim, weight=weight, bias=bias, eps=eps)
+        src = src + block(norm(src)) if norm_first else norm(src + block(src))
+    return src
 
 
 def _statistics(input: Tensor, dims: Sequence[int], eps: float, weight: Optional) -> list[Tensor]:
@@ -224,9 +272,11 @@ LAYER: Table = {
             input, weight, bias, running_mean, running_var, False, momentum, eps
         )
     ),
+    "_native_multi_head_attention": formula(_multi_head_attention),
     "_safe_softmax": formula(_safe_softmax),
     "_scaled_dot_product_flash_attention_for_cpu": formula(_attention),
     "_scaled_dot_product_flash_attention_for_cpu_backward": formula(_attention_backward),
     "_softmax": formula(lambda self, dim, half_to_float: softmax.softmax(self, dim)),
     "_softmax_backward_data": backward(_softmax_backward),
+    "_transformer_encoder_layer_fwd": formula(_encoder_layer),
 }

@@ -71,7 +71,7 @@ INDEX |= {f"{name}_": in_place(INDEX[name]) for name in ("index_fill", "masked_f
 def _distinct(self: Tensor, dim: int | None, consecutive: bool, inverse: bool, counts: bool) -> tuple[Tensor, ...]:
     """What was not asked for is empty."""
     found = sort.distinct(self, dim, consecutive, inverse, counts)
-    return tuple(create.zeros(0, dtype=int64) if each is None else each for each in found)
+    return tuple(create.zeros(0, dtype=int64, device=operand(self).device) if each is None else each for each in found)
 
 
 def _unique(self: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False) -> Any:

@@ -33,7 +33,7 @@ Values = dict[Node, Any]
 # Outside the core set, but PyTorch can write them in it.
 _ALSO_DECOMPOSED = """
     _batch_norm_with_update_functional _batch_norm_no_update batch_norm_backward grid_sampler_2d mish_backward
-    new_empty_strided searchsorted bucketize
+    new_empty_strided bucketize addmv narrow_copy permute_copy unbind_copy view_copy
 """
 _logged: set[str] = set()
 
@@ -95,7 +95,7 @@ class Program:
                 values[node] = nodes.evaluate(node, args, kwargs, generator)
             except (TraceError, TypeError, ValueError, IndexError, ArithmeticError) as error:
                 # If the call itself is at fault, PyTorch says so in the words that its users know.
-                raise _Refused(node, str(error)) from error
+                raise _Refused(node, f"einloom refused this call ({str(error).partition(': ')[0]})") from error
         return [values[node] for node in self.results]
 
     def __call__(self, values: Values) -> None:

@@ -11,7 +11,7 @@ import torch
 
 from einloom.core.convert import from_dlpack
 from einloom.core.layout import make_layout
-from einloom.core.tensor import Tensor, make
+from einloom.core.tensor import Tensor, from_array, make
 from einloom.ir import dtype as dtypes
 
 DTYPES = {getattr(torch, dtype.name): dtype for dtype in dtypes.DTYPES}
@@ -43,9 +43,13 @@ def borrow(tensor: torch.Tensor) -> Tensor:
     address = tensor.data_ptr()
     if address and not address % tensor.itemsize and not tensor.is_neg():
         return _at(address, int(tensor.storage_offset()), tensor.dtype, tensor.shape, tensor.stride())
-    if tensor.numel() and not address and not tensor._is_zerotensor():
+    if not tensor.numel():
+        return from_array(np.empty(tensor.shape, DTYPES[tensor.dtype].numpy))
+    if not address and not tensor._is_zerotensor():
         raise ValueError(f"a tensor of shape {tuple(tensor.shape)} has no memory: its storage has been freed")
-    return from_dlpack(tensor.detach().clone())  # empty, unaligned, or with values that its memory does not hold
+    copy = from_dlpack(tensor.detach().clone()).numpy()  # it is unaligned, or its memory does not hold its values
+    copy.flags.writeable = False  # a write would not reach the original
+    return from_array(copy)
 
 
 def hand_over(tensor: Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ import operator
 from typing import Any
 
 import torch
+from torch._inductor import inductor_prims
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils._pytree import tree_leaves
@@ -17,6 +18,8 @@ from einloom.core.layout import MemoryFormat
 from einloom.core.tensor import Tensor
 from einloom.interop.memory import DTYPES, refusal
 from einloom.ir import graph
+from einloom.ir.dtype import float32
+from einloom.ops.pointwise import fma
 from einloom.ops.random import Generator
 
 aten = torch.ops.aten
@@ -25,6 +28,7 @@ _SPECIAL: dict[Any, Any] = {
     aten.sym_size.int: Tensor.size,
     aten.sym_numel.default: Tensor.numel,
     torch.ops.prims.convert_element_type.default: lambda input, dtype: input.to(DTYPES[dtype]),
+    inductor_prims.fma: fma,
 }
 
 
@@ -109,6 +113,8 @@ def _like(value: Tensor, model: torch.Tensor) -> Tensor:
     sizes = zip(value.shape, model.shape)
     if value.ndim != model.ndim or any(isinstance(wanted, int) and size != wanted for size, wanted in sizes):
         raise ValueError(f"its result would have shape {value.shape}, not {tuple(model.shape)}")
+    if model.dtype is torch.float64 and value.dtype is float32:
+        raise TypeError("PyTorch's default dtype is float64, and einloom's is float32")
     strides = list(map(optimization_hint, model.stride()))
     moving = iter(sorted((dim for dim in range(value.ndim) if value.shape[dim] > 1), key=lambda dim: -strides[dim]))
     order = [next(moving) if size > 1 else dim for dim, size in enumerate(value.shape)]
@@ -125,6 +131,8 @@ def evaluate(node: Node, args: Any, kwargs: Any, generator: Generator | None) ->
         value = _SPECIAL.get(target, target)(*args, **kwargs)
     else:
         options = {key: _translated(each) for key, each in kwargs.items() if each is not None}
+        if "pin_memory" in kwargs:  # a factory, whose default dtype is PyTorch's to choose
+            options["dtype"] = DTYPES[node.meta["val"].dtype]
         options |= {"generator": generator} if is_random(node) else {}
         value = OPERATORS[target.overloadpacket.__name__](*_translated(args), **options)
     model = node.meta.get("val")

@@ -66,7 +66,8 @@ def repeat_interleave(
     With only a vector, it repeats the positions. With `output_size`, a vector works under `jit` too.
     """
     if repeats is None:
-        input, repeats = arange(operand(input).numel(), dtype=operand(input).dtype), input
+        repeats = operand(input)
+        input = arange(repeats.numel(), dtype=repeats.dtype, device=repeats.device)
     input = operand(input).flatten() if dim is None else operand(input)
     dim = axis_number(dim or 0, input.ndim)
     if not input.shape:
