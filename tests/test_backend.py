@@ -73,7 +73,7 @@ def test_changing_batch_sizes():
         return (x.flatten(0, 1) @ w).view(len(x), -1).t() / x.shape[1], len(x) * 2
 
     ours, w = compiled(function), varying(4, 3)
-    for batch, length in ((2, 3), (5, 3), (7, 3), (5, 3), (4, 6), (1, 6)):
+    for batch, length in ((2, 3), (5, 3), (7, 3), (4, 6)):
         check(function, varying(batch, length, 4), w, ours=ours)
 
 

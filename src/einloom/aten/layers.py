@@ -147,7 +147,7 @@ def _encoder_layer(src: Tensor, embed_dim: int, num_heads: int, *rest: Any) -> T
     mask, mask_type = (*rest[15:], None, None)[:2]
 
     def attend(x: Tensor) -> Tensor:
-        settings = (*projections, mask, False, False, mask_type)
+        settings: Any = (*projections, mask, False, False, mask_type)
         return _multi_head_attention(x, x, x, embed_dim, num_heads, *settings)[0]
 
     def feed(x: Tensor) -> Tensor:
