@@ -38,7 +38,8 @@ def pack_padded_sequence(
     lengths = known(lengths, "the size of a packed sequence") if isinstance(lengths, Tensor) else np.asarray(lengths)
     order = np.argsort(-lengths.astype(np.int64), kind="stable")
     sizes = batch_sizes_of(lengths[order], padded)
-    return PackedSequence(packed(padded[:, order], sizes), sizes, tensor(order), tensor(np.argsort(order)))
+    forth, back = (tensor(each, device=padded.device) for each in (order, np.argsort(order)))
+    return PackedSequence(packed(padded[:, forth], sizes), sizes, forth, back)
 
 
 def pad_packed_sequence(
@@ -54,7 +55,7 @@ def pad_packed_sequence(
             raise ValueError(f"total_length {total_length} is less than the longest sequence, {len(padded)}")
         padded = _lengthened(padded, total_length, padding_value)
     if sequence.unsorted_indices is not None:
-        padded, lengths = padded[:, sequence.unsorted_indices], lengths[sequence.unsorted_indices]
+        padded, lengths = padded[:, sequence.unsorted_indices], lengths[sequence.unsorted_indices.cpu()]
     return padded.transpose(0, 1) if batch_first else padded, lengths
 
 
