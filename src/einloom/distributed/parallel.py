@@ -7,6 +7,7 @@ from typing import Any
 
 from einloom.core import tree
 from einloom.core.convert import operand
+from einloom.core.formula import with_derivative
 from einloom.core.jit import operator
 from einloom.core.tensor import Tensor, active
 from einloom.distributed.collectives import checked_rank, gathered
@@ -21,7 +22,7 @@ from einloom.ops.normalise import normalised_by
 from einloom.ops.pointwise import where
 from einloom.ops.statistics import moments
 
-__all__ = ["SyncBatchNorm", "all_reduce_gradients", "broadcast_module", "weighted_mean"]
+__all__ = ["SyncBatchNorm", "all_reduce_gradients", "broadcast_module", "mean_loss"]
 
 
 @operator
@@ -51,15 +52,17 @@ def all_reduce_gradients(grads: Any, bucket_cap_mb: float = 25) -> None:
 
 
 @operator
-def weighted_mean(value: Tensor, weight: Tensor | float) -> Tensor:
-    """The mean of a value over the ranks, where each counts by its `weight`, such as the size of its share.
+def mean_loss(loss: Tensor, weight: Tensor | float) -> Tensor:
+    """The loss of the whole batch, from the mean loss of this rank's share and the size of that share.
 
-    Of a mean loss, that is the loss of the whole batch. Its gradient needs `all_reduce_gradients`, as any other does.
+    This rank gets its own part of the gradient, scaled so that `all_reduce_gradients` then gives that of the whole.
     """
-    value, weight = operand(value), tensor(weight, float64)
-    terms = [where(weight > 0, value.to(float64), 0) * weight, weight.detach()]  # the mean of an empty share is NaN
-    total, weights = exchanged(terms, "weighted_mean", "SUM")
-    return (total / weights).to(value.dtype if value.is_floating_point() else float64)
+    loss, weight = operand(loss), tensor(weight, float64).detach()
+    if loss.shape or weight.shape or not loss.is_floating_point():
+        raise ValueError(f"expected one floating-point loss and one weight, not {loss.shape} and {weight.shape}")
+    part = where(weight > 0, loss.to(float64), 0) * weight  # the mean of an empty share is NaN
+    total, weights = (each.detach() for each in exchanged([part.detach(), weight], "mean_loss", "SUM"))
+    return with_derivative(total / weights, part * get_world_size() / weights).to(loss.dtype)
 
 
 @operator
