@@ -37,7 +37,10 @@ def collectives():
     dist.broadcast_object_list(objects, 1)
     dist.all_gather_object(objects, (rank, *objects))
     assert objects == [(0, 1), (1, 1)]
-    assert dist.weighted_mean(el.tensor([np.nan, 3.0][rank]), rank * 4).item() == 3
+    share = el.ones(rank * 4)  # that of rank 0 is empty
+    loss, grads = el.value_and_grad(lambda w: dist.mean_loss((share * w * w).mean(), len(share)))(el.tensor(3.0))
+    dist.all_reduce_gradients(grads)
+    assert (loss.item(), grads.item()) == (9, 6)
 
     @el.jit
     def unused(x):  # rank 1 has no use for the first result, and wants the others in the opposite order
@@ -73,7 +76,7 @@ def training():
 
         def loss_of(model, x, labels):
             loss = F.cross_entropy(model(x), labels)
-            return dist.weighted_mean(loss, len(x)) if parallel else loss
+            return dist.mean_loss(loss, len(x)) if parallel else loss
 
         def step(x, labels):
             loss, grads = el.value_and_grad(loss_of)(model, x, labels)
@@ -89,6 +92,21 @@ def training():
     assert_close(found, trained(False))
     dist.all_gather_object(copies, found)
     assert_close(*copies, 0)
+
+
+def accumulation():
+    """Two backward passes in one program are independent, and must still run in one order on every rank."""
+    x = np.random.default_rng(0).standard_normal((4, 3), np.float32)
+
+    def gradient(norm, pooled, x):
+        el.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 4), norm(4), nn.Tanh())
+        once = el.grad(lambda model, x: pooled(model(x).square().mean(), len(x)))
+        return el.jit(lambda x: [once(model, x), once(model, x * x)])(x)
+
+    found = gradient(dist.SyncBatchNorm, dist.mean_loss, x[1:] if rank else x[:1])
+    dist.all_reduce_gradients(found)
+    assert_close(found, gradient(nn.BatchNorm1d, lambda loss, weight: loss, x))
 
 
 def raises():

@@ -18,7 +18,7 @@ def job(*names):
 
 
 def test_collectives_work_and_unequal_shards_match_one_process():
-    result = job("collectives", "training")
+    result = job("collectives", "training", "accumulation")
     assert result.returncode == 0 and result.stdout.count("finished") == 2, result.stderr
 
 

@@ -11,6 +11,7 @@ from einloom.compiler.inline import inline
 from einloom.compiler.inplace import reuse_memory
 from einloom.compiler.layout import choose_layouts
 from einloom.compiler.plan import Plan
+from einloom.compiler.sequence import sequenced
 from einloom.compiler.target import Target
 from einloom.ir.graph import Node, Scan
 
@@ -29,7 +30,8 @@ def make_plan(
     `steady` inputs.
     """
     updates = updates or {}
-    program = inline([*results, *updates.values()], checks, steady)
+    roots, count = sequenced([*results, *updates.values(), *checks]), len(results) + len(updates)
+    program = inline(roots[:count], roots[count:], steady)
     program = choose_layouts(program, target)
     program = attach_epilogues(program, target)
     program, units = form_groups(program, target)

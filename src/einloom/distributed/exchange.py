@@ -51,6 +51,11 @@ class _Exchange:
         group.wait(requests, what)
 
     @property
+    def order(self) -> tuple[int, str]:
+        """Gradients are not on the path of `_turn`, so the compiler orders them by this."""
+        return self.number, self.label
+
+    @property
     def transpose(self) -> Any:
         """A sum over ranks is its own transpose. The other operations have no derivative."""
         if self.operation != "SUM":
