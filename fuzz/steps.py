@@ -169,8 +169,13 @@ def select(g, x):
 def statistic(g, x):
     need(x.is_float and largest(x.value) < 50)
     dim, dims, keep = g.dim(x), g.dims(x), g.chance(0.4)
+    if g.chance(0.12):  # PyTorch's own variance loses digits as the terms grow in number
+        terms = math.prod(x.shape[each] for each in dims)
+        squares = f"(({x} - {x}.mean({dims}, True)) ** 2).sum({dims}, {keep})"
+        need(terms > 1)
+        return g.define(f"{x}.var({dims}, keepdim={keep})", f"{squares} / {terms - 1}", rounds=True)
     choices = [f"{x}.{name}({dim})" for name in ("softmax", "log_softmax", "logcumsumexp")]
-    choices += [f"{x}.{name}({dims}, keepdim={keep})" for name in ("mean", "var", "logsumexp")]
+    choices += [f"{x}.{name}({dims}, keepdim={keep})" for name in ("mean", "logsumexp")]
     choices += [f"F.layer_norm({x}, {x.shape[-1:]}, eps=0.5)", f"({x} * {x} + 1).norm(2, {dim})"]
     g.define(g.pick([*choices, f"({x} / 4).cos().prod({dim})"]), rounds=True)
 
