@@ -23,6 +23,12 @@ EVERYDAY = """
     cumsum erfc exp2 fmax fmin frac gather hypot index_add index_copy index_select lerp log10 logcumsumexp logit
     masked_select nan_to_num nonzero scatter scatter_add sinh sort split take tan tile topk tril triu xlogy
 """.split()  # noqa: SIM905
+EVERYDAY += """
+    argwhere atleast_1d atleast_2d atleast_3d baddbmm broadcast_tensors bucketize column_stack count_nonzero
+    cross diag diag_embed diff dstack expand_as fliplr flipud hstack inner isclose kron meshgrid.list_of_tensors
+    meshgrid.variadic_tensors new_full new_ones new_zeros ravel reshape_as searchsorted take_along_dim tensor_split
+    tensordot trace view_as vstack
+""".split()  # noqa: SIM905
 EVERYDAY += [
     f"nn.functional.{name}"
     for name in """

@@ -1,6 +1,10 @@
 """Tensors as index formulas: differentiated, fused and compiled to machine code through LLVM."""
 
 from importlib import import_module as _import_module
+from math import e as e
+from math import inf as inf
+from math import nan as nan
+from math import pi as pi
 from typing import TYPE_CHECKING
 from typing import Any as _Any
 
@@ -33,15 +37,19 @@ from einloom.nn.parameter import param as param
 from einloom.notation.einsum import *
 from einloom.notation.parse import NotationError as NotationError
 from einloom.ops.activation import *
+from einloom.ops.arrange import *
+from einloom.ops.compare import *
 from einloom.ops.create import *
 from einloom.ops.cumulative import *
 from einloom.ops.gather import *
 from einloom.ops.join import *
 from einloom.ops.linalg import *
 from einloom.ops.logic import *
+from einloom.ops.matrices import *
 from einloom.ops.norm import *
 from einloom.ops.normalise import *
 from einloom.ops.pointwise import *
+from einloom.ops.query import *
 from einloom.ops.random import *
 from einloom.ops.reduce import *
 from einloom.ops.samplers import *
@@ -57,6 +65,7 @@ from einloom.quantized.fake import *
 from einloom.quantized.tensor import *
 from einloom.quantized.tensor import QuantizedType as _QuantizedType
 from einloom.runtime.cache import cache_info as cache_info
+from einloom.runtime.device import as_device as _as_device
 from einloom.runtime.threads import get_num_threads as get_num_threads
 from einloom.runtime.threads import set_num_threads as set_num_threads
 from einloom.sparse.products import hspmm as hspmm
@@ -65,12 +74,14 @@ from einloom.sparse.tensor import sparse_csr_tensor as sparse_csr_tensor
 
 if TYPE_CHECKING:  # for editors; `__getattr__` imports these
     from einloom import aten as aten
+    from einloom import cuda as cuda
     from einloom import distributed as distributed
     from einloom.interop.autograd import to_torch as to_torch
 
 __version__ = "0.1.0"
 
 dtype = _dtypes.DType
+device = _as_device
 bool = _dtypes.bool_
 uint8, uint32, uint64 = _dtypes.uint8, _dtypes.uint32, _dtypes.uint64
 int8, int16, int32, int64 = _dtypes.int8, _dtypes.int16, _dtypes.int32, _dtypes.int64
@@ -82,6 +93,7 @@ qint8, quint8, qint32 = _QuantizedType
 clip = clamp
 multiply = mul
 divide = div
+as_tensor = asarray
 
 
 def __getattr__(name: str) -> _Any:

@@ -9,7 +9,8 @@ from einloom import blocked
 from einloom.core.kind import Kind, TensorLayout
 from einloom.core.tensor import Tensor
 from einloom.ops.create import to
-from einloom.ops.methods import Methods, install
+from einloom.ops.methods import install
+from einloom.ops.shorthands import Shorthands
 from einloom.quantized.tensor import dequantize
 from einloom.sparse import tensor as sparse
 
@@ -24,7 +25,7 @@ def _sparse_only(name: str) -> Callable[..., sparse.Sparse]:
     return method
 
 
-class Conversions(Methods):
+class Conversions(Shorthands):
     """Type checkers see this as the base of `Tensor`."""
 
     layout = TensorLayout.strided

@@ -1,0 +1,93 @@
+"""The methods of `Tensor` that PyTorch offers as another spelling of a more general one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from einloom.core.tensor import Tensor
+from einloom.ir.dtype import int8, int16, uint8
+from einloom.ops import arrange, compare, create, matrices, pointwise
+from einloom.ops.methods import Methods, install
+
+
+def _like(input: Tensor, options: dict[str, Any]) -> dict[str, Any]:
+    return {"dtype": input.dtype, "device": input.device} | {k: v for k, v in options.items() if v is not None}
+
+
+class Shorthands(Methods):
+    """Type checkers see this as a base of `Tensor`."""
+
+    def view_as(self: Any, other: Tensor) -> Tensor:
+        """`view`, to the shape of another tensor."""
+        return self.view(other.shape)
+
+    def reshape_as(self: Any, other: Tensor) -> Tensor:
+        """`reshape`, to the shape of another tensor."""
+        return self.reshape(other.shape)
+
+    def expand_as(self: Any, other: Tensor) -> Tensor:
+        """`expand`, to the shape of another tensor."""
+        return self.expand(other.shape)
+
+    def type_as(self: Any, other: Tensor) -> Tensor:
+        """The tensor in the dtype and on the device of another."""
+        return self.to(other)
+
+    def byte(self: Any) -> Tensor:
+        """The tensor as uint8."""
+        return self.to(uint8)
+
+    def char(self: Any) -> Tensor:
+        """The tensor as int8."""
+        return self.to(int8)
+
+    def short(self: Any) -> Tensor:
+        """The tensor as int16."""
+        return self.to(int16)
+
+    def new_zeros(self: Any, *size: Any, **options: Any) -> Tensor:
+        """`zeros`, by default with this tensor's dtype and device."""
+        return create.zeros(*size, **_like(self, options))
+
+    def new_ones(self: Any, *size: Any, **options: Any) -> Tensor:
+        """`ones`, by default with this tensor's dtype and device."""
+        return create.ones(*size, **_like(self, options))
+
+    def new_full(self: Any, size: Sequence[int], fill_value: Any, **options: Any) -> Tensor:
+        """`full`, by default with this tensor's dtype and device."""
+        return create.full(size, fill_value, **_like(self, options))
+
+    def new_tensor(self: Any, data: Any, **options: Any) -> Tensor:
+        """`tensor`, by default with this tensor's dtype and device."""
+        return create.tensor(data, **_like(self, options))
+
+    def clamp_min(self: Any, min: Any) -> Tensor:
+        """`clamp`, with only a lower bound."""
+        return self.clamp(min=min)
+
+    def clamp_max(self: Any, max: Any) -> Tensor:
+        """`clamp`, with only an upper bound."""
+        return self.clamp(max=max)
+
+    @property
+    def data(self: Any) -> Tensor:
+        """`detach()`: the same memory, with no gradient."""
+        return self.detach()
+
+    @property
+    def nbytes(self: Any) -> int:
+        """The bytes that the elements would take side by side."""
+        return self.numel() * self.element_size()
+
+    new_empty, nelement, clip = new_zeros, Tensor.numel, pointwise.clamp
+    ravel, tensor_split, take_along_dim = arrange.ravel, arrange.tensor_split, arrange.take_along_dim
+    swapaxes, swapdims, moveaxis, argwhere = arrange.swapaxes, arrange.swapdims, arrange.moveaxis, arrange.argwhere
+    fliplr, flipud = arrange.fliplr, arrange.flipud
+    diag, diag_embed, trace, baddbmm = matrices.diag, matrices.diag_embed, matrices.trace, matrices.baddbmm
+    inner, kron, cross = matrices.inner, matrices.kron, matrices.cross
+    isclose, allclose, equal = compare.isclose, compare.allclose, compare.equal
+    count_nonzero, diff = compare.count_nonzero, compare.diff
+
+
+install(Shorthands)
