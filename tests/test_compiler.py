@@ -10,6 +10,11 @@ from checks import assert_close, script
 
 import einloom as el
 import einloom.nn.functional as F
+from einloom.core.formula import element, wrap
+from einloom.core.jit import operator
+from einloom.ir import expr as ex
+from einloom.ir import graph
+from einloom.ir.index import indices, make_axes
 
 x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="these targets are x86-64")
 
@@ -163,3 +168,37 @@ def test_a_running_sum_is_one_pass(shape, rng):
     assert_close(gradient(x), weights[..., ::-1].cumsum(-1, np.float64)[..., ::-1].astype(np.float32))
     for function in (lambda x: x.cumsum(-1), gradient):
         assert el.explain(function, x).plan.cycles < 4 * x.size
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(70, 70), (45, 131), (131, 33)])
+def test_causal_attention_follows_the_diagonal(queries, keys, rng):
+    q, k, v = (rng.standard_normal((2, length, 40)).astype(np.float32) for length in (queries, keys, keys))
+    given = [torch.tensor(each, dtype=torch.float64, requires_grad=True) for each in (q, k, v)]
+    wanted = torch.nn.functional.scaled_dot_product_attention(*given, is_causal=True).square().sum()
+    k[:, queries:] = v[:, queries:] = np.nan  # no query sees these
+    loss = el.value_and_grad(lambda *x: F.scaled_dot_product_attention(*x, is_causal=True).square().sum(), (0, 1, 2))
+    value, gradients = loss(q, k, v)
+    for found, exact in zip((value, *gradients), (wanted, *torch.autograd.grad(wanted, given))):
+        np.testing.assert_allclose(found, exact.detach(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_products_over_bands(seed):
+    rng = np.random.default_rng(seed)
+    sizes, name = rng.integers(33, 90, 3).tolist(), ["sum", "max"][seed % 2]
+    a, b = (rng.integers(-3, 4, shape).astype(np.float32) for shape in ((sizes[0], sizes[2]), (sizes[2], sizes[1])))
+    slopes = [np.delete(np.arange(3), seed % 3), *rng.choice([-2, -1, 1, 3], (2, 2))]
+    bands = [(slopes[0], scales.tolist(), int(rng.integers(-9, 60))) for scales in slopes[1:]]
+
+    def conditions(index):
+        return [index[i] * first + index[j] * second + shift for (i, j), (first, second), shift in bands]
+
+    @operator
+    def banded(a, b):
+        i, j, k = indices(axes := make_axes(sizes))
+        term = element(a, [i, k]) * element(b, [k, j])
+        return wrap(graph.formula(axes[:2], ex.reduce(name, axes[2:], [term], conditions([i, j, k]))))
+
+    counts = np.min(conditions(np.indices(sizes)), 0) >= 0
+    wanted = getattr(np, name)(a[:, None] * b.T, 2, where=counts, initial=0 if name == "sum" else -np.inf)
+    np.testing.assert_array_equal(banded(a, b), wanted)

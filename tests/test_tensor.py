@@ -177,3 +177,22 @@ def test_printing_pickling_and_copying():
     for clone in (pickle.loads(pickle.dumps(x)), copy.deepcopy(x)):
         assert clone.add_(1).tolist() == [[2.5, 4], [3, 5]] and clone.dtype is el.bfloat16
     assert x[0, 0].item() == 1.5
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "x * 2", "(1 + x).exp()", "x.clone()", "x.double()", "lib.zeros_like(x)", "x.flip(2)", "x.contiguous()",
+        "x.softmax(1)", "x[0].T + 1", "x.reshape(2, -1)", "F.pad(x, (1, 1, 1, 1))", "F.max_pool2d(x, 2)", "x.mul_(1)",
+        "F.conv2d(x, lib.ones(4, 3, 3, 3))", "F.interpolate(x, scale_factor=2)",
+        "F.batch_norm(x, None, None, training=True)", "lib.ones(2, 3, 5, 6) + x", "F.pad(x[0].T, (1, 1))",
+    ],
+)  # fmt: skip
+def test_results_are_laid_out_as_in_pytorch(source, rng):
+    source, data = source.replace(".T", ".permute(2, 1, 0)"), rng.standard_normal((2, 5, 6, 3), np.float32)
+    wanted = eval(source, {"lib": torch, "F": torch.nn.functional, "x": torch.tensor(data).permute(0, 3, 1, 2)})
+    function = eval(f"lambda x: {source}", {"lib": el, "F": el.nn.functional})
+    for each in (function, el.jit(function)):
+        found = each(el.tensor(data).permute(0, 3, 1, 2))
+        assert found.stride() == wanted.stride()
+        np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-5)

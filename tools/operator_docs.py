@@ -19,7 +19,8 @@ def page():
     families = defaultdict(lambda: defaultdict(list))
     modules = {"el": el, "F": el.nn.functional, "nn": el.nn, "el.optim": el.optim, "el.random": el.random}
     modules |= {"nn.utils.rnn": el.nn.utils.rnn, "nn.utils.parametrizations": el.nn.utils.parametrizations}
-    modules |= {"el.sparse": el.sparse, "el.nested": el.nested}
+    modules |= {"el.sparse": el.sparse, "el.nested": el.nested, "nn.init": el.nn.init, "nn.utils": el.nn.utils}
+    modules |= {"el.optim.lr_scheduler": el.optim.lr_scheduler}
     for prefix, module in modules.items():
         for name, value in public(module).items():
             function = getattr(value, "func", value)

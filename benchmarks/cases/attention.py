@@ -19,6 +19,10 @@ def _jax_built_in(lib, q, k, v, bias=None):
     return lib.nn.dot_product_attention(q, k, v, bias).swapaxes(1, 2)
 
 
+def _causal(lib, q, k, v):
+    return lib.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
 def cases(rng):
     for length in (int(rng.integers(400, 450)), int(rng.integers(600, 800)), 1000):
         shapes, flops = ((1, HEADS, length, WIDTH),) * 3, 4 * HEADS * length**2 * WIDTH
@@ -28,3 +32,5 @@ def cases(rng):
         }
         yield Case(f"attention/built-in-{length}", 1.5, shapes, peers | {"einloom": einloom(_built_in, False)}, flops)
         yield Case(f"attention/bias-{length}", 1.5, (*shapes, (1, HEADS, length, length)), peers, flops)
+        causal = everywhere(_causal, jax=None, numpy=None)
+        yield Case(f"attention/causal-{length}", 1.5, shapes, causal, flops / 2)

@@ -9,13 +9,13 @@ from typing import Any
 
 from einloom.aten.packet import Packet, Table, backward, derived, formula, numbered, transposed
 from einloom.core.autodiff import vjp
-from einloom.core.formula import define, element
 from einloom.core.tensor import Tensor
-from einloom.ir import expr as ex
 from einloom.ir.dtype import bool_
+from einloom.ir.index import ZERO
 from einloom.ops import activation, conv, gather, normalise, random, scatter, softmax
+from einloom.ops.attention import Pairs
 from einloom.ops.create import ones_like, to, zeros
-from einloom.ops.linalg import linear, product
+from einloom.ops.linalg import linear
 from einloom.ops.pointwise import where
 from einloom.ops.statistics import moments
 
@@ -54,13 +54,10 @@ def _grouped(input: Tensor, key: Tensor) -> Tensor:
     return input.unflatten(1, (key.shape[1], -1))
 
 
-def _scores(query: Tensor, key: Tensor, is_causal: bool, mask: Optional, scale: float) -> Tensor:
-    scores = product(_grouped(query, key), key[:, :, None].mT, query.dtype.compute) * scale
+def _pairs(query: Tensor, key: Tensor, is_causal: bool, mask: Optional) -> tuple[Pairs, Optional]:
     if mask is not None:
-        scores = scores + _grouped(_wide(mask).expand(*query.shape[:-1], key.shape[-2]), key)
-    if is_causal:
-        return define(scores.shape, lambda *i: ex.holds([i[-2] - i[-1]]).where(element(scores, i), -math.inf))
-    return scores
+        mask = _grouped(_wide(mask).expand(*query.shape[:-1], key.shape[-2]), key)
+    return Pairs(query.dtype.compute, ZERO if is_causal else None), mask
 
 
 def _attention(
@@ -76,14 +73,9 @@ def _attention(
     """The result, and for the backward operator the logarithm of each query's total weight."""
     if dropout_p:
         raise ValueError("this attention operator has no dropout, as in ATen")
-    scores = _scores(query, key, is_causal, attn_mask, query.shape[-1] ** -0.5 if scale is None else scale)
-    peak = scores.amax(-1, True).detach()
-    shift = where(peak == -math.inf, 0, peak)
-    weights = (scores - shift).exp()
-    total = weights.sum(-1, True)
-    total = where(total == 0, 1, total)
-    result = product(weights, value[:, :, None], scores.dtype) * total.reciprocal()
-    return to(result, query.dtype).flatten(1, 2), (shift + total.log()).flatten(1, 2)[..., 0]
+    pairs, mask = _pairs(query, key, is_causal, attn_mask)
+    result, logsumexp = pairs.attend(_grouped(query, key), key[:, :, None], value[:, :, None], scale, mask)
+    return to(result, query.dtype).flatten(1, 2), logsumexp.flatten(1, 2)[..., 0]
 
 
 def _attention_backward(
@@ -100,14 +92,15 @@ def _attention_backward(
     scale: float | None = None,
 ) -> tuple[Tensor, ...]:
     """A formula and not a derivative, since the saved results spare it two passes over the scores."""
-    scale, wide = query.shape[-1] ** -0.5 if scale is None else scale, query.dtype.compute
-    weights = (_scores(query, key, is_causal, attn_mask, scale) - _grouped(logsumexp, key)[..., None]).exp()
+    scale, (pairs, mask) = query.shape[-1] ** -0.5 if scale is None else scale, _pairs(query, key, is_causal, attn_mask)
+    q, k, v = _grouped(query, key), key[:, :, None], value[:, :, None]
+    weights = pairs.weights(pairs.scores(q, k, scale, mask) - _grouped(logsumexp, key)[..., None])
     gradient, mean = _grouped(grad_out, key), _grouped((_wide(grad_out) * _wide(out)).sum(-1, True), key)
-    by_scores = weights * (product(gradient, value[:, :, None].mT, wide) - mean) * scale
+    by_scores = weights * (pairs.product(gradient, v.mT, "ij.") - mean) * scale
     found = (
-        product(by_scores, key[:, :, None], wide).flatten(1, 2),
-        product(by_scores.mT, _grouped(query, key), wide).sum(2),
-        product(weights.mT, gradient, wide).sum(2),
+        pairs.product(by_scores, k, "i.j").flatten(1, 2),
+        pairs.product(by_scores.mT, q, "j.i").sum(2),
+        pairs.product(weights.mT, gradient, "j.i").sum(2),
     )
     return tuple(to(each, query.dtype) for each in found)
 
@@ -137,7 +130,7 @@ def _multi_head_attention(
     result = linear(_attention(q, k, v, attn_mask=mask)[0].transpose(1, 2).flatten(2), proj_weight, proj_bias)
     if not need_weights:
         return result, None
-    weights = softmax.softmax(_scores(q, k, False, mask, q.shape[-1] ** -0.5).flatten(1, 2), -1)
+    weights = softmax.softmax(Pairs(q.dtype.compute, None).scores(q, k, None, mask), -1)
     return result, to(weights.mean(1) if average_attn_weights else weights, query.dtype)
 
 

@@ -40,13 +40,16 @@ class Access:
         """Whether a packed copy of what it reads can be kept from call to call."""
         return is_steady(self.load.source) and self.is_plain
 
+    @property
+    def is_inside(self) -> bool:
+        """Whether it is in bounds at every point of its axes."""
+        return all(index.low >= 0 and index.high < size for index, size in zip(self.load.index, self.load.source.shape))
+
     @cached_property
     def is_plain(self) -> bool:
         """Whether each point of its axes reads an element of its own, in bounds: a copy is then no larger."""
-        shape = self.load.source.shape
-        inside = all(index.low >= 0 and index.high < extent for index, extent in zip(self.load.index, shape))
         reach = self.address.high - self.address.low + 1
-        return self.address.is_affine and inside and volume(self.address.axes) <= reach
+        return self.address.is_affine and self.is_inside and volume(self.address.axes) <= reach
 
     def copyable(self, axis: Axis) -> bool:
         """Whether a copy in another order would make `axis` contiguous."""

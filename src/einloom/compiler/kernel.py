@@ -72,7 +72,7 @@ class Nest(Interned):
 
     A nest with a `period` runs only for the first of each run of that many tasks that a thread takes. What
     is `prefetched` is fetched while the reduction runs, for the epilogue. A `running` sum carries
-    its total along the last loop, in that direction.
+    its total along the last loop, in that direction. A register tile is `in_bounds` if its loads need no condition.
     """
 
     loops: tuple[Level, ...]
@@ -86,6 +86,7 @@ class Nest(Interned):
     tiled: bool
     in_order: bool
     running: int
+    in_bounds: bool
     panel: int
     period: Index | None
     prefetched: tuple[Load, ...]

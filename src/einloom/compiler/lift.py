@@ -206,6 +206,7 @@ class _Lifter:
             bool(schedule.panels),
             _in_order(local),
             local.stage.running[1] if local.stage.running else 0,
+            local.in_bounds,
             local.panel,
             self.size(local.period) if local.period else None,
             tuple(map(self.place, self.streamed(local))),

@@ -46,6 +46,7 @@ class Local:
     extents: dict[Axis, Index]
     panel: int = 0
     period: int | None = None
+    in_bounds: bool = False
 
 
 @dataclass
@@ -138,7 +139,10 @@ class _Localiser:
                 unroll={local[axis]: factor for axis, factor in schedule.unroll.items()},
                 peeled=to.indices(schedule.peeled),
             )
-            result = Local(made, moved, extents)
+            safe = bool(made.reduction.conditions) and all(
+                each.is_inside for each in schedule.accesses if each.repeated
+            )
+            result = Local(made, moved, extents, in_bounds=safe)
             for before, access in zip(schedule.panels, panels):
                 reused = volume(whole.axes + whole.over) // volume(before.address.axes)
                 worth = access.step(local[schedule.vector]) != 1 or reused >= 64

@@ -212,7 +212,17 @@ class _Scheduler:
         around = around if len(around) == len(on_rows) else ()
         rows, peeled_rows = (row.extent, ()) if around else self.interior(row)
         peeled = tuple(dict.fromkeys(peeled_columns + peeled_rows))
-        work = self.term_cost + 2 * (self.masked(vector, peeled) + self.masked(row, peeled + around))
+        # So do diagonals: one across the outputs is applied afterwards, and one across the rows bounds their loops.
+        inside = all(access.is_inside for access in self.loads if access.repeated)
+        diagonal = tuple(
+            each
+            for each in self.stage.reduction.conditions
+            if (inside and each.axes.isdisjoint(over))
+            or (vector not in each.axes and each.stride(over[-1]) and over[-1].extent >= 32)
+        )
+        work = self.term_cost + 2 * (
+            self.masked(vector, peeled + diagonal) + self.masked(row, peeled + around + diagonal)
+        )
         private = streams - len(broadcast) - len(panels)
         gathers = [access for access in panels if access.step(vector) > 1 and not access.copyable(vector)]
         panel_loads = len(panels) + sum(2 * vector_cost(access, vector, lanes) for access in gathers)

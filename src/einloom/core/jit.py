@@ -14,9 +14,11 @@ from einloom.core.dispatch import Dispatcher, Untraceable
 from einloom.core.eager import tracing
 from einloom.core.formula import store_result
 from einloom.core.kind import assigned, first_among, is_kind
+from einloom.core.ordering import ordered, same_shape
 from einloom.core.placement import placed
 from einloom.core.script import MISS
-from einloom.core.tensor import OPEN, Tensor, active, become, from_array
+from einloom.core.tensor import OPEN, Tensor, TraceError, active, become, from_array
+from einloom.core.trace import current
 from einloom.runtime.cuda.memory import allocator_on
 
 P = ParamSpec("P")
@@ -73,10 +75,15 @@ def written(out: Any, result: Any) -> Any:
 
 
 def _operator(formula: Callable[..., R], pointwise: bool) -> Callable[..., R]:
+    rule = getattr(formula, "follows", same_shape if pointwise else None)
+
     def traced(*args: Any, out: Any = None, **kwargs: Any) -> Any:
         named = first_among(names.is_named, args, kwargs) is not None
+        outermost = current().placement is None  # inside a formula, only the compiler chooses orders
         with placed(formula, args, kwargs, out):
             result = names.call(formula, pointwise, args, kwargs) if named else formula(*args, **kwargs)
+            if rule and outermost and out is None:
+                return ordered(result, rule, (args, kwargs))
         return result if out is None else store_result(out, result)
 
     dispatcher = Dispatcher(traced, guarded=False, integers=pointwise)
@@ -105,6 +112,11 @@ def _operator(formula: Callable[..., R], pointwise: bool) -> Callable[..., R]:
 
     @functools.wraps(formula)
     def call(*args: Any, **kwargs: Any) -> Any:
+        if is_tracing() is None and "out" not in kwargs:
+            try:
+                return dispatch(args, kwargs)
+            except Untraceable:
+                pass
         return general(args, kwargs)
 
     def binary(a: Tensor, b: Any) -> Any:
@@ -135,6 +147,22 @@ def operator(formula: Callable[..., R]) -> Callable[..., R]:
 def pointwise_operator(formula: Callable[..., R]) -> Callable[..., R]:
     """An operator whose ints are run-time values too, and which stays open if all of its tensors are."""
     return _operator(formula, pointwise=True)
+
+
+def shortcut(function: Callable[P, R]) -> Callable[P, R]:
+    """For plain Python around one operator: a warm eager call skips that Python, and runs the operator's plan."""
+    dispatch, is_tracing = Dispatcher(function, guarded=False).__call__, active.get
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if is_tracing() is None and "out" not in kwargs:
+            try:
+                return dispatch(args, kwargs)
+            except (Untraceable, TraceError):  # such as a size that is a tensor
+                pass
+        return function(*args, **kwargs)
+
+    return call
 
 
 def eager_operator(function: Callable[..., R]) -> Callable[..., R]:

@@ -122,10 +122,15 @@ def make_layout(
     device: Device = CPU,
 ) -> Layout:
     """Strides that no index ever multiplies are made row-major, so that equal layouts are one object."""
+    return _layout(dtype, tuple(shape), tuple(strides or ()), writable, names, device)
+
+
+@lru_cache(4096)  # it also keeps the layouts of short-lived views alive
+def _layout(dtype: DType, shape: Shape, strides: Any, writable: bool, names: Names | None, device: Device) -> Layout:
     dense = row_major(shape)
-    if strides is not None and all(shape):
+    if strides and all(shape):
         dense = tuple([stride if size > 1 else usual for size, stride, usual in zip(shape, strides, dense)])
-    return (Layout if device is CPU else _GpuLayout)(dtype, tuple(shape), dense, writable, names, device)
+    return (Layout if device is CPU else _GpuLayout)(dtype, shape, dense, writable, names, device)
 
 
 @lru_cache(4096)

@@ -20,4 +20,14 @@ def sort(keys: NDArray[Any], out: NDArray[Any], rank: int | None) -> None:
 
 
 def argsort(keys: NDArray[Any], out: NDArray[Any], rank: int | None) -> None:
-    out[...] = np.argsort(keys, -1, kind="stable")[..., slice(rank, None if rank is None else rank + 1)]
+    """NumPy sorts integers with vector code, but only while it need not keep equal ones in order."""
+    if rank is not None:
+        found = keys == np.partition(keys, rank, -1)[..., rank, None]
+        if np.count_nonzero(found) == out.size:  # no ties
+            out[..., 0] = found.argmax(-1)
+            return
+    # Positions replace the lowest bits. That leaves the order so nearly right that a stable sort has little to do.
+    low = (1 << keys.shape[-1].bit_length()) - 1
+    order = np.sort(keys & ~low | np.arange(keys.shape[-1]), -1) & low
+    order = np.take_along_axis(order, np.argsort(np.take_along_axis(keys, order, -1), -1, kind="stable"), -1)
+    out[...] = order[..., slice(rank, None if rank is None else rank + 1)]

@@ -13,7 +13,7 @@ from einloom.core.formula import floating, reduction_dtype, table
 from einloom.core.jit import operator
 from einloom.core.tensor import Tensor, axis_number
 from einloom.nested.tensor import Lengths, Nested, segments
-from einloom.ops import gather, linalg, normalise, random, view
+from einloom.ops import attention, gather, linalg, normalise, random, view
 from einloom.ops import softmax as dense
 from einloom.ops.create import full_like, to
 from einloom.ops.join import cat
@@ -169,5 +169,5 @@ def scaled_dot_product_attention(
         raise ValueError("nested attention takes three nested tensors that are ragged in dimension -2, and no mask")
     if len(query) != len(key) or key.lengths != value.lengths:
         raise ValueError("the queries, keys and values must be one batch, with a value for each key")
-    members = [dense.scaled_dot_product_attention(*each, None, *args, **kwargs) for each in zip(*operands)]
+    members = [attention.scaled_dot_product_attention(*each, None, *args, **kwargs) for each in zip(*operands)]
     return query.holding(cat(members, -2))

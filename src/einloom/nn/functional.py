@@ -29,9 +29,9 @@ from einloom.ops.activation import (
     threshold,
 )
 from einloom.ops.alignment import ctc_loss
+from einloom.ops.attention import cached_attention, scaled_dot_product_attention
 from einloom.ops.bags import embedding_bag
 from einloom.ops.conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
-from einloom.ops.decoding import cached_attention
 from einloom.ops.dropout import alpha_dropout, dropout, dropout1d, dropout2d, dropout3d
 from einloom.ops.gather import embedding
 from einloom.ops.interpolate import interpolate
@@ -93,7 +93,7 @@ from einloom.ops.pool import (
     max_unpool3d,
 )
 from einloom.ops.shuffle import channel_shuffle, pixel_shuffle, pixel_unshuffle
-from einloom.ops.softmax import log_softmax, scaled_dot_product_attention, softmax
+from einloom.ops.softmax import log_softmax, softmax
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",

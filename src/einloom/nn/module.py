@@ -257,7 +257,7 @@ class Module(Parameterised):
             if assign:
                 become(own[name], value)
             elif declaration := declaration_of(own[name]):
-                become(own[name], to(value, dtype=declaration.dtype, device=declaration.device, copy=True))
+                become(own[name], to(value, dtype=declaration.dtype, device=declaration.device, copy=True).contiguous())
             else:
                 own[name].copy_(value)
         return IncompatibleKeys(missing, unexpected)

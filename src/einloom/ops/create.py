@@ -12,7 +12,7 @@ import numpy as np
 from einloom.core import opened, tree
 from einloom.core.convert import copied, from_data, from_dlpack, is_array, operand
 from einloom.core.formula import define, element, is_number, joined, node, result_type, wrap
-from einloom.core.jit import eager_operator, operator, pointwise_operator
+from einloom.core.jit import eager_operator, operator, pointwise_operator, shortcut
 from einloom.core.layout import MemoryFormat
 from einloom.core.names import takes_names
 from einloom.core.placement import across_devices
@@ -85,9 +85,15 @@ def in_format(make: Callable[[Tensor], Tensor], like: Tensor, memory_format: Mem
     return make(like.permute(order)).movedim(list(range(like.ndim)), order)
 
 
+@operator
+def _formatted(input: Tensor, dtype: DType, memory_format: MemoryFormat) -> Tensor:
+    return in_format(lambda ordered: converted(ordered, dtype), input, memory_format)
+
+
+@shortcut
 @eager_operator
 def clone(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
-    """A copy in memory of its own, which is row-major unless `memory_format` says otherwise."""
+    """A copy in memory of its own, with its dimensions in the same order unless `memory_format` says otherwise."""
     return to(operand(input), copy=True, memory_format=memory_format)
 
 
@@ -124,7 +130,7 @@ def to(
     laid_out = memory_format in (None, MemoryFormat.preserve_format) or input.is_contiguous(memory_format)
     if dtype is input.dtype and laid_out and not copy:
         return input
-    return in_format(lambda ordered: converted(ordered, dtype), input, memory_format)
+    return converted(input, dtype) if memory_format is None else _formatted(input, dtype, memory_format)
 
 
 @takes_names
@@ -179,18 +185,21 @@ def full(size: Sequence[int], fill_value: Any, *, dtype: Any = None, device: Any
     return define(as_shape([size]), lambda *index: element(fill_value, (), dtype), dtype)
 
 
+@shortcut
 @takes_names
 def zeros(*size: Any, dtype: Any = None, device: Any = None, out: Tensor | None = None) -> Tensor:
     """A tensor of zeros, float32 by default."""
     return full(as_shape(size), 0, dtype=chosen_dtype(dtype, None, out), out=out, **on(device))
 
 
+@shortcut
 @takes_names
 def ones(*size: Any, dtype: Any = None, device: Any = None, out: Tensor | None = None) -> Tensor:
     """A tensor of ones, float32 by default."""
     return full(as_shape(size), 1, dtype=chosen_dtype(dtype, None, out), out=out, **on(device))
 
 
+@shortcut
 @takes_names
 def empty(*size: Any, dtype: Any = None, device: Any = None) -> Tensor:
     """A tensor to be overwritten. It holds zeros, so that no earlier data can leak through it."""
@@ -204,19 +213,24 @@ def full_like(
     """`full`, with the shape, dtype and device of `input`."""
     input = operand(input)
     dtype, place = chosen_dtype(dtype, None, input.dtype), on(device, input)
+    if input._layout.order != sorted(input._layout.order):
+        memory_format = memory_format or MemoryFormat.preserve_format
     return in_format(lambda like: full(like.shape, fill_value, dtype=dtype, **place), input, memory_format)
 
 
+@shortcut
 def zeros_like(input: Tensor, **options: Any) -> Tensor:
     """`zeros`, with the shape and dtype of `input`. It takes the options of `full_like`."""
     return full_like(input, 0, **options)
 
 
+@shortcut
 def ones_like(input: Tensor, **options: Any) -> Tensor:
     """`ones`, with the shape and dtype of `input`. It takes the options of `full_like`."""
     return full_like(input, 1, **options)
 
 
+@shortcut
 def empty_like(input: Tensor, **options: Any) -> Tensor:
     """`empty`, with the shape and dtype of `input`. It takes the options of `full_like`."""
     return zeros_like(input, **options)

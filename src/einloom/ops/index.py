@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ from einloom.core import opened
 from einloom.core.convert import copied, is_array, operand
 from einloom.core.formula import broadcast_shapes, define, element, is_number, known, node, wrap
 from einloom.core.jit import operator, pointwise_operator
+from einloom.core.layout import Layout
 from einloom.core.placement import across_devices
-from einloom.core.tensor import Tensor, view
+from einloom.core.tensor import Tensor, active, make, view
 from einloom.core.trace import current
 from einloom.ir import graph
 from einloom.ir.dtype import bool_, int64
@@ -23,6 +25,7 @@ from einloom.ops.create import tensor
 from einloom.ops.view import checked_index, position_in
 
 Picks = Sequence[Tensor | None]  # for each dimension, the tensor that indexes it
+_PLAIN = {int, type(None), type(...)}
 
 
 def _normalised(item: Any) -> Any:
@@ -42,17 +45,18 @@ def _is_mask(item: Any) -> bool:
     return isinstance(item, Tensor) and item.dtype is bool_
 
 
-def _basic(input: Tensor, key: Any) -> tuple[Tensor, list[Tensor | None]]:
-    """Applies all that a view can express. What is left is a tensor, or None, for the first dimension it covers."""
+def _basic(input: Layout, key: Any) -> tuple[list[int], list[int], Any, list[Tensor | None]]:
+    """The shape, strides and shift of all that a view can express. What is left is a tensor, or None, for the first
+    dimension it covers."""
     items = [_normalised(item) for item in (key if isinstance(key, tuple) else (key,))]
     used = sum(item.ndim if _is_mask(item) else item is not None and item is not ... for item in items)
     ellipses = [place for place, item in enumerate(items) if item is ...]
-    if used > input.ndim or len(ellipses) > 1:
+    if used > len(input.shape) or len(ellipses) > 1:
         raise IndexError(f"too many indices, or more than one ..., for a tensor of shape {input.shape}")
     place = ellipses[0] if ellipses else len(items)
-    items[place : place + 1] = [slice(None)] * (input.ndim - used)
+    items[place : place + 1] = [slice(None)] * (len(input.shape) - used)
 
-    dims = iter(enumerate(zip(input.shape, input._layout.strides)))
+    dims = iter(enumerate(zip(input.shape, input.strides)))
     kept: list[tuple[int, int, Tensor | None]] = []
     shift: Any = 0
     for item in items:
@@ -73,7 +77,18 @@ def _basic(input: Tensor, key: Any) -> tuple[Tensor, list[Tensor | None]]:
                 kept.append((size, stride, item))
             else:
                 shift += position_in(item, dim, size) * stride
-    return view(input, [size for size, _, _ in kept], [stride for _, stride, _ in kept], shift), [k[2] for k in kept]
+    return [size for size, _, _ in kept], [stride for _, stride, _ in kept], shift, [k[2] for k in kept]
+
+
+@lru_cache(4096)
+def _sliced(layout: Layout, key: tuple[Any, ...]) -> tuple[Layout, int]:
+    shape, strides, shift, _ = _basic(layout, tuple(slice(*item) if type(item) is tuple else item for item in key))
+    return layout.restrided(shape, strides), shift
+
+
+def _part(input: Tensor, key: Any) -> tuple[Tensor, list[Tensor | None]]:
+    shape, strides, shift, picks = _basic(input._layout, key)
+    return view(input, shape, strides, shift), picks
 
 
 def _without_masks(picks: Picks) -> Picks:
@@ -153,13 +168,32 @@ def _put_where(input: Tensor, dim: int, mask: Tensor, value: Any) -> None:
     current().write(input, node(define(input.shape, body, input.dtype)))
 
 
+def _spelled(item: Any) -> Any:
+    """A hashable form of a part of a key that is all plain Python."""
+    if type(item) is slice and _PLAIN.issuperset(map(type, parts := (item.start, item.stop, item.step))):
+        return parts
+    if type(item) in _PLAIN:
+        return item
+    raise LookupError
+
+
 def getitem(input: Tensor, key: Any) -> Tensor:
-    part, picks = _basic(input, key)
+    if active.get() is None and input._array is not None:
+        try:
+            spelled = tuple(map(_spelled, key)) if type(key) is tuple else (_spelled(key),)
+        except LookupError:
+            pass
+        else:
+            layout, shift = _sliced(input._layout, spelled)
+            return make(
+                layout, layout.array(input._storage, input._offset + shift), input._storage, input._offset + shift
+            )
+    part, picks = _part(input, key)
     return part if all(pick is None for pick in picks) else _take(part, _without_masks(picks))
 
 
 def setitem(input: Tensor, key: Any, value: Any) -> None:
-    part, picks = _basic(input, key)
+    part, picks = _part(input, key)
     if isinstance(value, list | tuple):
         value = tensor(value, input.dtype)
     tensors = [(dim, pick) for dim, pick in enumerate(picks) if pick is not None]

@@ -6,6 +6,7 @@ from typing import Any
 
 from einloom.core.convert import operand
 from einloom.core.jit import operator
+from einloom.core.ordering import channels_last, follows
 from einloom.core.tensor import Tensor
 from einloom.ops.pool import adaptive_avg_pool
 from einloom.ops.resample import scaled_sizes, upsample
@@ -15,6 +16,7 @@ _MODES = ("nearest", "nearest-exact", "area", *_SMOOTH)
 
 
 @operator
+@follows(channels_last)
 def interpolate(
     input: Tensor,
     size: Any = None,

@@ -8,6 +8,7 @@ from functools import reduce
 from einloom.core.convert import operand
 from einloom.core.formula import define, element, joined, node, wrap
 from einloom.core.jit import operator
+from einloom.core.ordering import follows, same_shape
 from einloom.core.tensor import Tensor, axis_number
 from einloom.ir.dtype import promote_types
 from einloom.ir.expr import Expr
@@ -47,6 +48,7 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 @operator
+@follows(same_shape)
 def flip(input: Tensor, dims: int | Sequence[int], *more: int) -> Tensor:
     """A copy with some dimensions reversed."""
     input = operand(input)

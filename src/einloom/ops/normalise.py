@@ -10,6 +10,7 @@ import numpy as np
 
 from einloom.core.convert import operand
 from einloom.core.jit import operator
+from einloom.core.ordering import channels_last, follows
 from einloom.core.tensor import Tensor
 from einloom.ir.dtype import float64
 from einloom.ops.create import full, to, zeros
@@ -124,6 +125,7 @@ def native_batch_norm(
 
 
 @operator
+@follows(channels_last)
 def batch_norm(
     input: Tensor,
     running_mean: Optional,
@@ -283,6 +285,7 @@ def rms_norm(
 
 
 @operator
+@follows(channels_last)
 def group_norm(
     input: Tensor, num_groups: int, weight: Optional = None, bias: Optional = None, eps: float = 1e-5
 ) -> Tensor:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from einloom.core.convert import operand
 from einloom.core.formula import define, element, joined, node, wrap
 from einloom.core.jit import operator
+from einloom.core.ordering import channels_last, follows
 from einloom.core.tensor import Tensor
 from einloom.ir import expr as ex
 from einloom.ir import graph
@@ -50,6 +51,7 @@ def _extended(input: Tensor, dim: int, before: int, after: int, mode: str) -> Te
 
 
 @operator
+@follows(channels_last)
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     """Pads the last dimensions, listed as (before, after) from the last one back. A negative amount cuts.
 

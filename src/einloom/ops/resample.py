@@ -11,6 +11,7 @@ import numpy as np
 from einloom.core.convert import operand
 from einloom.core.formula import floating, node, table, wrap
 from einloom.core.jit import operator
+from einloom.core.ordering import channels_last, follows
 from einloom.core.tensor import Tensor
 from einloom.ir import expr as ex
 from einloom.ir import graph
@@ -127,6 +128,7 @@ def _taps(mode: str, size: int, count: int, factor: float | None, align_corners:
 
 
 @operator
+@follows(channels_last)
 def upsample(
     input: Tensor, sizes: Sequence[int], factors: Any, mode: str, align_corners: bool = False, antialias: bool = False
 ) -> Tensor:

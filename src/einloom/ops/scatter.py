@@ -8,6 +8,7 @@ from typing import Any
 from einloom.core.convert import operand
 from einloom.core.formula import broadcast_shapes, define, element, is_number, node, refuse, with_derivative, wrap
 from einloom.core.jit import eager_operator, operator
+from einloom.core.ordering import follows, same_shape
 from einloom.core.tensor import Tensor, axis_number
 from einloom.ir import expr as ex
 from einloom.ir import graph
@@ -139,6 +140,7 @@ def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor
 
 
 @operator
+@follows(same_shape)
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     """`input`, with `value` throughout the listed positions of a dimension."""
     input = operand(input)

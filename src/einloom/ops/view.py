@@ -19,7 +19,7 @@ from einloom.ir import expr as ex
 from einloom.ir.dtype import int64
 from einloom.ir.graph import Shape
 from einloom.ir.index import Index
-from einloom.ops.create import as_shape, clone, to
+from einloom.ops.create import as_shape, to
 
 __all__ = [
     "broadcast_to", "chunk", "detach", "diagonal", "flatten", "movedim", "narrow", "permute", "reshape", "select",
@@ -83,7 +83,7 @@ def reshape(input: Tensor, *shape: Any) -> Tensor:
     """The elements in another shape, where one size may be -1. It is a view where strides allow, or else a copy."""
     input = operand(input)
     full = _resolved(shape, input.numel(), f"shape {input.shape}")
-    return strict_view(input if input._layout.strides_as(full) is not None else clone(input), full)
+    return strict_view(input if input._layout.strides_as(full) is not None else contiguous(input), full)
 
 
 def contiguous(input: Tensor, memory_format: MemoryFormat = MemoryFormat.contiguous_format) -> Tensor:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from einloom.core.jit import operator
+from einloom.core.ordering import channels_last, follows
 from einloom.core.tensor import Tensor
 from einloom.ir.graph import Shape
 from einloom.ir.index import Axis, Index, indices, within
@@ -66,4 +67,4 @@ def of_rank(function: Callable[..., Any], name: str, rank: int) -> Callable[...,
     bound = functools.partial(function, rank)
     bound.__name__ = bound.__qualname__ = f"{name}{rank}d"  # type: ignore[attr-defined]
     bound.__doc__, bound.__module__ = function.__doc__, function.__module__
-    return operator(bound)
+    return operator(follows(channels_last)(bound))

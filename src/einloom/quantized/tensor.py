@@ -240,4 +240,4 @@ def linear(input: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
 def _matmul(input: Any, other: Any) -> Tensor:
     if isinstance(other, Quantized):
         return linear(input, t(other))
-    return linear(other, input) if other.ndim == 1 else clone(linear(operand(other).mT, input).mT)
+    return linear(other, input) if other.ndim == 1 else linear(operand(other).mT, input).mT.contiguous()

@@ -15,7 +15,7 @@ from einloom.ir import graph
 from einloom.ir.dtype import bool_, int64, promote_types
 from einloom.ir.graph import Shape
 from einloom.ir.index import Index, make_axes
-from einloom.ops.create import clone, to
+from einloom.ops.create import to
 from einloom.ops.segments import Segments, summed_at
 from einloom.sparse import gustavson, structure
 from einloom.sparse.structure import places
@@ -73,12 +73,12 @@ def mm(mat1: Any, mat2: Any, *, out: Any = None) -> Any:
         raise ValueError(f"cannot multiply shapes {a.shape} and {b.shape}: a sparse one must be a matrix of numbers")
     if not isinstance(a, Sparse):
         flipped = mm(b.to_sparse_coo().mT, a.mT if a.ndim > 1 else a) if isinstance(b, Sparse) else None
-        return written(out, a @ b if flipped is None else clone(flipped.mT) if a.ndim > 1 else flipped)
+        return written(out, a @ b if flipped is None else flipped.mT.contiguous() if a.ndim > 1 else flipped)
     if isinstance(b, Sparse):
         return written(out, _times_sparse(a, b))
     if a.ndim == 2 and b.ndim > 2:  # one matrix for the whole batch
         found = mm(a, b.movedim(-2, 0).flatten(1)).reshape(len(a), *b.shape[:-2], b.shape[-1])
-        return written(out, clone(found.movedim(0, -2)))
+        return written(out, found.movedim(0, -2).contiguous())
     if broadcast_shapes(a.shape[:-2], b.shape[:-2]) != a.shape[:-2]:
         raise ValueError(f"a sparse batch of shape {a.shape} does not broadcast to that of shape {b.shape}")
     return _times_dense(a.coordinates, a.offsets, a.data, a.shape, b, out=out)
@@ -88,7 +88,9 @@ def mm(mat1: Any, mat2: Any, *, out: Any = None) -> Any:
 def linear(input: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
     if isinstance(weight, Sparse) and not isinstance(input, Sparse):
         input = operand(input)
-        product = clone(mm(weight, input.reshape(-1, input.shape[-1]).T).T).reshape(*input.shape[:-1], len(weight))
+        product = (
+            mm(weight, input.reshape(-1, input.shape[-1]).T).T.contiguous().reshape(*input.shape[:-1], len(weight))
+        )
     else:
         product = mm(input, weight.t() if isinstance(weight, Sparse) else operand(weight).t())
     return product if bias is None else product + bias

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import reduce
 
 from einloom.compiler.kernel import Kernel, Level, Nest, Param, Pointer, Routine, Span
 from einloom.compiler.lower.halves import convert
@@ -12,7 +13,7 @@ from einloom.compiler.lower.reduce import Reducer, bounds, tail_mask
 from einloom.compiler.lower.select import Selector
 from einloom.ir import expr as ex
 from einloom.ir.dtype import float64
-from einloom.ir.expr import Load, Reduce
+from einloom.ir.expr import Guard, Load, Reduce
 from einloom.ir.index import Axis, Index
 from einloom.ir.loops import Builder, Cells, Value
 from einloom.ir.reduction import SELECTIONS
@@ -154,6 +155,28 @@ class _NestEmitter:
             for group in groups:
                 self.weave(group)
             return
+        elif guard := self.costly_guard(points[0]):
+            self.unless_refuted(guard, points)
+            return
+        self.store(points)
+
+    def costly_guard(self, point: Point) -> Guard | None:
+        """A guard that leaves out long runs of the vectors, and enough work to be worth a branch."""
+        for part in ex.walk(each.value for each in self.nest.stores):
+            if isinstance(part, Guard) and len(part.conditions) == 1 and ex.cost([part]) >= 16:
+                (condition,) = part.conditions
+                if condition not in point.proved and point.lane_step(condition):
+                    return part
+        return None
+
+    def unless_refuted(self, guard: Guard, points: list[Point]) -> None:
+        needed = reduce(Value.__or__, [test.any() for point in points if (test := point.holds(guard.conditions))])
+        with self.builder.when(needed):
+            self.store([replace(point, values={}) for point in points])
+        with self.builder.when(~needed):
+            self.store([replace(point, values={}, refuted=point.refuted | {*guard.conditions}) for point in points])
+
+    def store(self, points: list[Point]) -> None:
         for point in points if self.nest.tiled else interleaved(self.builder, points):
             if point.row and point.row.present:
                 with self.builder.when(point.row.present):

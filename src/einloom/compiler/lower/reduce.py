@@ -9,7 +9,7 @@ from functools import reduce
 
 from einloom.compiler.kernel import Level, Nest
 from einloom.compiler.lower.interleave import interleaved
-from einloom.compiler.lower.point import Point, both, floor_divide
+from einloom.compiler.lower.point import Point, Row, both, floor_divide
 from einloom.ir.dtype import bool_, float64, int32
 from einloom.ir.expr import Apply, Reduce, walk
 from einloom.ir.index import Axis, Index
@@ -28,6 +28,10 @@ def bounds(point: Point, level: Level, limits: Sequence[tuple[int, Value]]) -> t
         else:
             stop = stop.minimum(floor_divide(rest, -scale) + 1)
     return start, stop
+
+
+def limits(point: Point, axis: Axis, conditions: Sequence[Index]) -> list[tuple[int, Value]]:
+    return [(each.stride(axis) or 0, point.first(each.without(axis))) for each in conditions]
 
 
 def tail_mask(point: Point, remaining: Value) -> Value:
@@ -60,6 +64,7 @@ class Reducer:
         self.limits: dict[Axis, list[Index]] = {level.axis: [] for level in nest.over}
         self.predicates: list[Index] = []
         self.row_limits: list[Index] = []
+        self.diagonals: list[Index] = []
         row = points[0].row
         for condition in reduction.conditions:
             if condition in points[0].proved:
@@ -73,6 +78,8 @@ class Reducer:
                 and condition.axes.isdisjoint([nest.vector, nest.over[-1].axis])
             ):
                 self.row_limits.append(condition)
+            elif row and nest.vector not in condition.axes and condition.stride(nest.over[-1].axis):
+                self.diagonals.append(condition)
             else:
                 self.predicates.append(condition)
         copies = nest.over[-1].unroll if self.across else 1
@@ -108,12 +115,23 @@ class Reducer:
         # A condition on the outputs alone, such as a causal mask, spares whole tiles.
         outright = [each for each in self.predicates if each.axes.isdisjoint(reduction.over)]
         tests = [test.any() for point in self.points if (test := point.holds(outright))]
-        self.predicates = [each for each in self.predicates if each not in outright or each.axes & self.varying]
+        self.predicates = [
+            each
+            for each in self.predicates
+            if each not in outright or (each.axes & self.varying and not self.nest.in_bounds)
+        ]
         with builder.when(reduce(Value.__or__, tests)) if tests else nullcontext():
             self.reduce_all()
         states = [(total.get(),) for total in self.totals] or [self.gathered(copies) for copies in self.accumulators]
         if self.across:
             states = [across_lanes(self.merge, state) for state in states]
+        elif tests and self.nest.in_bounds:  # the loops ran untested
+            counts = [point.holds(outright) for point in self.points]
+            states = [
+                tuple(test.where(value, neutral.cast(value.dtype)) for value, neutral in zip(state, self.neutral()))
+                for test, state in zip(counts, states)
+                if test
+            ]
         return [tuple(value.cast(part.dtype) for value, part in zip(state, reduction.term)) for state in states]
 
     def reduce_all(self) -> None:
@@ -130,7 +148,7 @@ class Reducer:
 
     def descend(self, depth: int, points: list[Point]) -> None:
         if depth == len(self.nest.over):
-            self.accumulate(points, 0)
+            self.accumulate(points, self.copy(0))
         elif depth == len(self.nest.over) - 1 and self.row_limits:
             self.within_rows(depth, points)
         else:
@@ -141,8 +159,7 @@ class Reducer:
         a convolution. Those rows repeat the work of one that is not, and then get their old state back."""
         first, rows = points[0], [point.row for point in points if point.row]
         level, corner = rows[0].level, rows[0].corner
-        limits = [(each.stride(level.axis) or 0, first.first(each.without(level.axis))) for each in self.row_limits]
-        start, stop = bounds(first, level, limits)
+        start, stop = bounds(first, level, limits(first, level.axis, self.row_limits))
         with self.builder.when(start.maximum(corner) < stop.minimum(corner + level.unroll)):
             places = [(corner + row.offset).maximum(start).minimum(stop - 1) for row in rows]
             before = [[variable.get() for variable in copies[0]] for copies in self.accumulators]
@@ -154,10 +171,7 @@ class Reducer:
 
     def reduce_along(self, depth: int, points: list[Point]) -> None:
         level, builder, first = self.nest.over[depth], self.builder, points[0]
-        limits = [
-            (each.stride(level.axis) or 0, first.first(each.without(level.axis))) for each in self.limits[level.axis]
-        ]
-        start, stop = bounds(first, level, limits)
+        start, stop = bounds(first, level, limits(first, level.axis, self.limits[level.axis]))
         if level.block is None:
             self.sweep(depth, points, start, stop)
             return
@@ -179,10 +193,12 @@ class Reducer:
             width = lanes * level.unroll
             with builder.loop(start, stop - (width - 1), width, guarded) as loop:
                 for copy in interleaved(builder, range(level.unroll)):
-                    self.accumulate([point.moved(axis, loop.counter, copy * lanes) for point in points], copy)
+                    self.accumulate(
+                        [point.moved(axis, loop.counter, copy * lanes) for point in points], self.copy(copy)
+                    )
             with builder.loop(loop.end, stop, lanes, guarded) as loop:
                 tail = tail_mask(points[0], stop - loop.counter)
-                self.accumulate([replace(point.moved(axis, loop.counter), tail=tail) for point in points], 0)
+                self.accumulate([replace(point.moved(axis, loop.counter), tail=tail) for point in points], self.copy(0))
         elif is_open := REDUCTIONS[self.reduction.op].is_open:
             position = builder.var(start)
             with builder.repeat() as trials:
@@ -197,19 +213,50 @@ class Reducer:
         elif level.unroll > 1:
             for offset in range(level.unroll):
                 self.descend(depth + 1, [point.moved(axis, start, offset) for point in points])
+        elif self.diagonals and level is self.nest.over[-1]:
+            self.around_diagonal(points, start, stop)
         else:
             with builder.loop(start, stop, 1, guarded) as loop:
                 self.descend(depth + 1, [point.moved(axis, loop.counter) for point in points])
 
-    def accumulate(self, points: list[Point], copy: int) -> None:
+    def around_diagonal(self, points: list[Point], start: Value, stop: Value) -> None:
+        """Runs the terms that all rows of a tile have together, and each row's few others alone."""
+        level, builder = self.nest.over[-1], self.builder
+        rows: dict[Row | None, list[int]] = {}
+        for place, point in enumerate(points):
+            rows.setdefault(point.row, []).append(place)
+
+        def run(places: Sequence[int], begin: Value, end: Value) -> None:
+            with builder.loop(begin, end, 1, True) as loop:
+                moved = [points[place].moved(level.axis, loop.counter) for place in places]
+                self.accumulate(moved, [self.accumulators[place][0] for place in places])
+
+        own = [
+            bounds(points[places[0]], level, limits(points[places[0]], level.axis, self.diagonals))
+            for places in rows.values()
+        ]
+        first = reduce(Value.maximum, [begin for begin, _ in own], start)
+        last = reduce(Value.minimum, [end for _, end in own], stop).maximum(first)
+        for places, (begin, end) in zip(rows.values(), own):
+            if any(scale > 0 for scale, _ in limits(points[0], level.axis, self.diagonals)):
+                run(places, begin.maximum(start), end.minimum(stop).minimum(first))
+        run(range(len(points)), first, last)
+        for places, (_, end) in zip(rows.values(), own):
+            if any(scale < 0 for scale, _ in limits(points[0], level.axis, self.diagonals)):
+                run(places, last, end.minimum(stop))
+
+    def copy(self, number: int) -> list[Accumulator]:
+        return [copies[number] for copies in self.accumulators]
+
+    def accumulate(self, points: list[Point], accumulators: list[Accumulator]) -> None:
         reduction, term = self.reduction, self.reduction.term[0]
         fused = reduction.op == "sum" and term.dtype.is_floating_point and isinstance(term, Apply) and term.op == "mul"
         unchecked: list[Value] = []
         ordered: list[Value] = []
-        pairs = zip(points, self.accumulators)
-        for point, copies in pairs if self.nest.tiled else interleaved(self.builder, pairs):
+        pairs = zip(points, accumulators)
+        for point, accumulator in pairs if self.nest.tiled else interleaved(self.builder, pairs):
             test = point.holds(self.predicates)
-            inside, old = point.under(test), tuple(variable.get() for variable in copies[copy])
+            inside, old = point.under(test), tuple(variable.get() for variable in accumulator)
             new: State
             if fused:
                 new = (inside.value(term.children[0]).muladd(inside.value(term.children[1]), old[0]),)
@@ -225,7 +272,7 @@ class Reducer:
             else:
                 new = self.append(old, tuple(inside.value(part) for part in reduction.term))
             mask = both(test, point.tail if self.across else None)
-            for variable, before, after in zip(copies[copy], old, new):
+            for variable, before, after in zip(accumulator, old, new):
                 variable.set(mask.where(after, before) if mask else after)
         if self.saw_nan:
             self.saw_nan.set(self.saw_nan.get() | (~reduce(Value.__and__, ordered)).any())
