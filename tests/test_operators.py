@@ -250,3 +250,16 @@ def test_factories(source):
 def test_bad_input_names_its_cause(source, error, message):
     with pytest.raises(error, match=message):
         _function(source, el)(el.ones(2, 3))
+
+
+@pytest.mark.parametrize("shape", [(300_001,), (5, 60_001)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_large_sorts_are_stable_on_several_threads(shape, dtype, rng):
+    x = (1 + rng.integers(0, 5000, shape) * np.finfo(dtype).eps).astype(dtype)  # ties, and keys that differ in low bits
+    order, threads = np.argsort(x, kind="stable"), el.get_num_threads()
+    try:
+        el.set_num_threads(3)
+        np.testing.assert_array_equal(el.argsort(x), order)
+        np.testing.assert_array_equal(el.median(x, -1).indices, order[..., (shape[-1] - 1) // 2])
+    finally:
+        el.set_num_threads(threads)

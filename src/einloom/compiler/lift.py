@@ -150,6 +150,14 @@ class _Lifter:
             )
             if schedule.panels and axis is schedule.vector and regular and not peeled:
                 last = -(-(lengths[0] % width) // schedule.lanes)
+        elif (
+            local.stage.is_ragged
+            and axis is schedule.vector
+            and axis in schedule.loops
+            and not (varying or peeled)
+            and width - schedule.lanes < axis.extent < width
+        ):
+            interior, last = False, unroll
         whole = axis.extent == width and (not edges or axis is not schedule.vector) and not block
         if whole and not varying and not peeled:
             return Level(self.axis(axis), fixed(width), unroll, True, False, 0, None)

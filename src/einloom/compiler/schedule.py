@@ -150,6 +150,8 @@ class _Scheduler:
         if stage.over and not across and length < 8 * lanes:
             # Each pass runs the whole reduction, so take as few passes as possible.
             vectors = min(range(1, vectors + 1), key=lambda count: sum(divmod(length // lanes, count)))
+        if stage.is_ragged and not across and work <= 24 and run <= (self.target.registers - 4) * lanes:
+            vectors = -(-run // lanes)  # one pass over the row's terms, whose number the CPU cannot predict
         elif not stage.over and not self.output_cost and run < vectors * lanes:
             vectors = 1  # a short copy would otherwise be all edges
         unroll = {vector: vectors}

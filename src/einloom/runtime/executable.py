@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from einloom.compiler.plan import Check, HostCall, Launch, Place, Plan, Repeat
+from einloom.ir import order
 from einloom.ir.graph import Node
-from einloom.runtime import runner, threads
+from einloom.runtime import runner, sorting, threads
 from einloom.runtime.buffers import POOLED_BYTES, Array, allocator
 from einloom.runtime.cache import kernel_address
 
@@ -50,7 +51,9 @@ def _call_host(step: HostCall, first: int, bases: int) -> None:
         memory = (ctypes.c_char * (node.size * node.dtype.itemsize)).from_address(start)
         return np.frombuffer(memoryview(memory), node.dtype.numpy).reshape(node.shape)
 
-    step.node.function(array(step.node.operand, step.operand), array(step.node, step.result), *step.node.options)
+    function = step.node.function
+    function = partial(sorting.run, function) if function in (order.sort, order.argsort) else function
+    function(array(step.node.operand, step.operand), array(step.node, step.result), *step.node.options)
 
 
 class _Encoded(np.ndarray[Any, Any]):

@@ -87,8 +87,8 @@ def in_order(coordinates: Tensor, sizes: tuple[int, ...]) -> tuple[Tensor, Tenso
 
 
 def run_offsets(starts: Tensor) -> Tensor:
-    found = np.flatnonzero(known(starts, "the number of distinct sparse indices"))
-    return copied(np.append(found, len(starts)), index_dtype(len(starts)))
+    edges = known(cat([starts, ones(1, dtype=bool_)]), "the number of distinct sparse indices")
+    return copied(np.flatnonzero(edges), index_dtype(len(starts)))
 
 
 def runs(starts: Tensor, most: int) -> Segments:
