@@ -130,8 +130,9 @@ def stalls():
     time.sleep(600) if rank else dist.barrier()
 
 
-dist.init_process_group(timeout=timedelta(seconds=1 if "stalls" in sys.argv else 600))
-rank = dist.get_rank()
-for name in sys.argv[1:]:
-    globals()[name]()
-print(f"rank {rank} finished\n", end="")
+if __name__ == "__main__":
+    dist.init_process_group(timeout=timedelta(seconds=1 if "stalls" in sys.argv else 600))
+    rank = dist.get_rank()
+    for name in sys.argv[1:]:
+        globals()[name]()
+    print(f"rank {rank} finished\n", end="")
