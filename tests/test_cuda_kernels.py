@@ -17,7 +17,12 @@ from conformance.entries import ENTRIES
 from conformance.run import run
 from einloom.compiler.gpu.thread import Grid
 from einloom.core import tree
+from einloom.core.formula import node, wrap
+from einloom.core.jit import operator
+from einloom.ir import expr as ex
+from einloom.ir import graph
 from einloom.ir.dtype import DTYPES
+from einloom.ir.index import make_axes
 
 F = el.nn.functional
 
@@ -30,6 +35,12 @@ def driver():
 
 def ints(*shape, below=50):
     return lambda rng: rng.integers(0, below, shape)
+
+
+@operator
+def up_to(a):
+    i, j, k = make_axes([*a.shape, a.shape[1]])
+    return wrap(graph.formula([i, j], ex.reduce("sum", [k], [node(a)[i.index, k.index]], [j.index - k.index])))
 
 
 def rnn(x, w):
@@ -66,6 +77,7 @@ FAMILIES = {
         [(1000, 10), (270, 10)],
         r"(?s)then argmin over the columns.*memory: \d\d kB",
     ),
+    "nearest-of-few": (lambda a, b: (a @ b).argmax(1), [(4200, 9), (9, 64)], "then argmax over the columns"),
     "nearest-by-column": (lambda a, b: (a @ b).exp().sum(0), [(600, 9), (9, 450)], "then sum over the columns"),
     "all-pairs": (
         lambda a, b, w: (-(a[:, None] - b).square().sum(-1)).exp() @ w,
@@ -85,6 +97,8 @@ FAMILIES = {
     "scatter-last-wins": (lambda a, i, v: a.index_copy(0, i, v), [(50, 12), ints(300), (300, 12)], "atomic max"),
     "scatter-cells": (lambda a, i, v: a.scatter(1, i, v), [(6, 50), ints(6, 90), (6, 90)], "atomic max"),
     "running-sum": (lambda a: (a.cumsum(1), a.cummax(0)), [(3, 1000)], r"(?s)\A(?!.*repeat).*scan \["),
+    "prefix-sum": (el.value_and_grad(lambda a: up_to(a).sin().sum()), [(9, 150)], r"32 threads each: running sum"),
+    "prefix-sum-columns": (lambda a: up_to(a.T).T, [(45, 20)], "running sum"),
     "running-gradient": (el.grad(lambda a: a.cumprod(0).sum()), [(11, 300)], r"scan \[300\]"),
     "recurrent": (lambda x, w: el.grad(lambda w: rnn(x, w)[1].sum())(w), [(5, 3, 9), (9, 9)], "repeat 5 times"),
     "selection": (lambda a: (a.round().topk(20), a.double().topk(3, 0, False)), [(5, 1300)], "20 largest"),
@@ -193,6 +207,11 @@ def test_nan_passes_through_reductions_and_tiles(rng):
         return a.amax(1), a.min(1), a.median(1), a.topk(2).indices, el.tropical("i k, j k -> i j", a, a)
 
     assert_close(*on_both(best, a), 0)
+
+
+def test_many_operands_fit_a_kernel():
+    plan = el.explain(lambda *parts: sum(parts).softmax(1), *(el.zeros(70, 40) for _ in range(600)), target="cuda")
+    assert max(len(each.launch.pointers + each.launch.params) for each in plan.kernels) <= 512
 
 
 def test_a_long_sum_keeps_its_accuracy():

@@ -14,6 +14,7 @@ from einloom.compiler.tiling import Group
 from einloom.ir.index import Axis, volume
 
 MAX_STAGES = 8
+MAX_LOADS = 80  # each brings its own arguments, and a kernel takes at most 512
 FEW_POINTS = 1 << 15  # one block does this many in about the time of a launch
 
 
@@ -34,6 +35,8 @@ def _merged(first: Group, second: Group) -> Group | None:
     reductions = [stage for stage in merged.stages if stage.reduction]
     if not reductions or len(merged.stages) > MAX_STAGES or any(len(s.axes) != len(merged.shared) for s in reductions):
         return None
+    if sum(len(stage.loads) for stage in merged.stages) > MAX_LOADS:
+        return None
     lead = leading_member(rows_of(merged), aligned=True)
     shape, points = lead.shape(), volume(lead.rows + lead.inner)
     blocks = -(-volume(lead.rows) // shape.teams)
@@ -47,7 +50,9 @@ def form_groups(program: Program) -> list[Unit]:
         for step in program.steps
     )
     apart = {*program.checks, *(stage.updates for stage in stages)}
-    plain = [s for s in stages if not (s.updates or s.ordered or s.is_ragged) and apart.isdisjoint(s.writes)]
+    plain = [
+        s for s in stages if not (s.updates or s.ordered or s.is_ragged or s.running) and apart.isdisjoint(s.writes)
+    ]
     products = {stage: None for stage in plain if stage.reduction and contraction(flattened(stage))}
     movable = {stage: None for stage in plain if stage not in products}
     for product in products:

@@ -21,6 +21,7 @@ from einloom.compiler.inline import inline
 from einloom.compiler.inplace import reuse_memory
 from einloom.compiler.memory import pack
 from einloom.compiler.plan import GridLaunch, Place, Plan
+from einloom.compiler.sequence import sequenced
 from einloom.compiler.stage import Opaque, Program, Stage, Step, copy_stage, nbytes, new_buffer, store
 from einloom.compiler.target import Target
 from einloom.compiler.tiling import Group
@@ -105,8 +106,8 @@ def make_gpu_plan(
     ticket. The first check to fail writes the ticket, its number and its word there, and from then on the plan
     writes to none of its inputs.
     """
-    roots = unrolled([*checks, *results, *updates.values()])
-    program = inline(roots[len(checks) :], roots[: len(checks)], ())
+    roots = unrolled(sequenced([*results, *updates.values(), *checks]))
+    program = inline(roots[: len(results) + len(updates)], roots[len(results) + len(updates) :], ())
     program = attach_epilogues(replace(program, steps=tuple(_with_copies(program, by_value))), target)
     fresh, new_values = program.outputs[: len(results)], program.outputs[len(results) :]
     units, homes = reuse_memory(program, form_groups(program), dict(zip(new_values, updates)), target)

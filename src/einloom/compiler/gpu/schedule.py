@@ -12,6 +12,7 @@ from einloom.compiler.gpu.fold import folded
 from einloom.compiler.gpu.group import Fold, rows_of
 from einloom.compiler.gpu.pointwise import pointwise
 from einloom.compiler.gpu.rows import Member, Rows, chunks_for, fused, lone_member
+from einloom.compiler.gpu.running import Running
 from einloom.compiler.gpu.scatter import scatter
 from einloom.compiler.gpu.select import Selection
 from einloom.compiler.gpu.thread import Grid
@@ -59,7 +60,9 @@ def _reduction(stage: Stage, aligned: bool) -> Iterator[Schedule]:
     yield _merging(finish, aligned)
 
 
-def _merging(stage: Stage, aligned: bool) -> Rows:
+def _merging(stage: Stage, aligned: bool) -> Schedule:
+    if not stage.reduction:  # there was only one part
+        return pointwise(flattened(stage))
     member = lone_member(flattened(stage), aligned)
     return Rows([member], member.shape())
 
@@ -75,6 +78,8 @@ def schedules(group: Group, outside: Container[Node], aligned: bool) -> list[Sch
     if group.stages[0].updates:
         return [*scatter(group.stages[0])]
     stage = flattened(group.stages[0])
+    if stage.running:
+        return [Running(stage, *stage.running)]
     if stage.selects:
         return [Selection(stage)]
     return list(_reduction(stage, aligned)) if stage.reduction else [pointwise(stage)]

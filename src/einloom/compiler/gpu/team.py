@@ -63,6 +63,14 @@ class Team:
             states = [merge(a, b) for a, b in zip(states[::2], states[1::2])]
         return states[0]
 
+    def prefix_sum(self, value: Value) -> tuple[Value, Value]:
+        """The sum of the lanes up to this one, and that of all. The team must be adjacent lanes of one warp."""
+        prefix = total = value
+        for bit in range(self.shape.lanes.bit_length() - 1):
+            other = self._exchanged(total, 1 << bit)
+            prefix, total = (self.lane & (1 << bit)).ne(0).where(prefix + other, prefix), total + other
+        return prefix, total
+
     def _exchanged(self, value: Value, distance: int) -> Value:
         word = value.cast(int32) if value.dtype.bits < 32 else value
         return self.grid.builder.effect("exchange", (word,), word.dtype, detail=distance).cast(value.dtype)
