@@ -111,11 +111,14 @@ def model_call(name, count, length, training, backend):
         del batch["labels"]
         return torch.no_grad()(lambda: forward(**batch).logits)
 
+    # No biases: the gradient of a key's bias is zero, so all that could be compared is its rounding error.
+    compared = [each for each in model.parameters() if each.ndim > 1][::5]
+
     def step():
         model.zero_grad()
         loss = forward(**batch).loss
         loss.backward()
-        return loss, *(each.grad for each in list(model.parameters())[::8])
+        return loss, *(each.grad for each in compared)
 
     return step
 
