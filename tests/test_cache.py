@@ -1,9 +1,11 @@
 """The kernel cache holds executable code. Whatever is wrong with it costs a compile and nothing else."""
 
+import gc
 import os
 import resource
 import shutil
 import signal
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -132,3 +134,18 @@ def test_the_key_has_the_source_that_was_imported(tmp_path):
     use = "from einloom.runtime.cache import cached_code; print(cached_code('key', bytes)[1])"
     assert python("-c", f"import einloom; {edit}; {use}", PYTHONPATH=str(tmp_path)).strip() == "False"
     assert python("-c", use, PYTHONPATH=str(tmp_path)).strip() == "False"
+
+
+def test_a_kernel_is_unloaded_once_no_plan_needs_it(monkeypatch):
+    monkeypatch.setattr(cache, "_latest", deque(maxlen=2))
+    x, kept = el.ones(3), el.jit(lambda x: x * 70_000)
+    kept(x)
+    before = len(cache._in_use)
+    for n in range(70_001, 70_021):
+        assert el.jit(lambda x, n: x * n)(x, n)[0].item() == n
+    gc.collect()
+    assert len(cache._in_use) <= before + 2
+    monkeypatch.setattr(cache, "MAX_IN_USE", 1)
+    with pytest.raises(MemoryError, match="kernels are in use"):
+        el.jit(lambda x: x * 69_999)(x)
+    assert not cache._unused and kept(x)[0].item() == 70_000

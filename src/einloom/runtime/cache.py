@@ -5,8 +5,11 @@ from __future__ import annotations
 import hashlib
 import os
 import tempfile
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -22,9 +25,19 @@ from einloom.compiler.lower.nest import lower
 from einloom.ir.loops import Builder
 
 MAX_BYTES = 256 << 20  # past it, the oldest entries go until a quarter of it is free
+MAX_IN_USE = 25_000  # each kernel takes two of the 65,530 mappings that Linux allows, and past those LLVM aborts
 
-_addresses: dict[Kernel, int] = {}
-_libraries: list[Any] = []
+
+@dataclass
+class MachineCode:
+    """A kernel in memory. It stays there for as long as something refers to this."""
+
+    address: int
+
+
+_in_use: weakref.WeakValueDictionary[Kernel, MachineCode] = weakref.WeakValueDictionary()
+_latest: deque[MachineCode] = deque(maxlen=2048)
+_unused: list[Any] = []
 _names = count()  # LLVM remembers the name of a library whose linking was interrupted
 _counts = {"compiled": 0, "loaded": 0}
 
@@ -60,9 +73,7 @@ def _fingerprint() -> str:
 
 @cache
 def _jit() -> Any:
-    jit = llvm().create_lljit_compiler()
-    _libraries.append(jit)
-    return jit
+    return llvm().create_lljit_compiler()
 
 
 def _checksum(path: Path, code: bytes) -> bytes:
@@ -113,24 +124,38 @@ def cached_code(key: str, make: Callable[[], bytes]) -> tuple[bytes, bool]:
         return code, False
 
 
+def _library(key: str, build: Callable[[], Sequence[Builder]], symbols: Sequence[str]) -> tuple[Any, bool]:
+    code, loaded = cached_code(key, lambda: object_code(print_module(build(), host_target()), host_target()))
+    linker = llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
+    for symbol in symbols:
+        linker.export_symbol(symbol)
+    return linker.link(_jit(), f"library{next(_names)}"), loaded
+
+
 def link(key: str, build: Callable[[], Sequence[Builder]], symbols: Sequence[str]) -> tuple[list[int], bool]:
     """The addresses of `symbols` in the functions that `build` writes, and whether they came from disk."""
     with compiling:
-        code, loaded = cached_code(key, lambda: object_code(print_module(build(), host_target()), host_target()))
-        linker = llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
-        for symbol in symbols:
-            linker.export_symbol(symbol)
-        library = linker.link(_jit(), f"library{next(_names)}")
+        library, loaded = _library(key, build, symbols)
         library.detach()  # never unloaded: a worker may still be inside it when the interpreter exits
-        _libraries.append(library)
         return [library[symbol] for symbol in symbols], loaded
 
 
-def kernel_address(kernel: Kernel) -> int:
+def machine_code(kernel: Kernel) -> MachineCode:
     with compiling:
-        if kernel not in _addresses:
+        if (code := _in_use.get(kernel)) is None:
+            while _unused:
+                _unused.pop().close()
+            if len(_in_use) >= MAX_IN_USE:
+                raise MemoryError(
+                    f"{MAX_IN_USE} kernels are in use, which is the limit. Pass values that change as tensors, and "
+                    "drop compiled functions that are no longer needed"
+                )
             # A routine is written outside the compiler, so only its code tells whether it has changed.
             key = print_module([lower(kernel)], kernel.target) if isinstance(kernel, Routine) else kernel.serialised()
-            (_addresses[kernel],), loaded = link(key, lambda: [lower(kernel)], ["kernel"])
+            library, loaded = _library(key, lambda: [lower(kernel)], ["kernel"])
+            code = MachineCode(library["kernel"])
+            weakref.finalize(code, _unused.append, library).atexit = False  # unloading needs the lock, so it waits
+            _in_use[kernel] = code
+            _latest.append(code)
             _counts["loaded" if loaded else "compiled"] += 1
-        return _addresses[kernel]
+        return code

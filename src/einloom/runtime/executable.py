@@ -14,7 +14,7 @@ from einloom.ir import order
 from einloom.ir.graph import Node
 from einloom.runtime import runner, sorting, threads
 from einloom.runtime.buffers import POOLED_BYTES, Array, allocator
-from einloom.runtime.cache import kernel_address
+from einloom.runtime.cache import machine_code
 
 STACK_BYTES = 48 << 10  # a smaller workspace lives on the native stack
 GIL_CYCLES = 400_000  # a shorter plan keeps the GIL, since getting it back can take longer than the plan
@@ -59,13 +59,13 @@ def _call_host(step: HostCall, first: int, bases: int) -> None:
 class _Encoded(np.ndarray[Any, Any]):
     """An encoded plan, which keeps alive the functions that it points to."""
 
-    callbacks: list[Callable[[int], None]]
+    functions: list[Any]
 
 
 class _Encoder:
     def __init__(self, bases: int) -> None:
         self.words: list[int] = []
-        self.callbacks: list[Callable[[int], None]] = []
+        self.functions: list[Any] = []
         self.bases = bases
 
     def reserve(self, count: int) -> int:
@@ -78,9 +78,10 @@ class _Encoder:
             if isinstance(step, Launch):
                 arguments = [word for base, offset in step.pointers for word in (first + base, offset)]
                 arguments += step.params
+                self.functions.append(code := machine_code(step.kernel))
                 header = (
                     5 + len(arguments),
-                    kernel_address(step.kernel),
+                    code.address,
                     step.tasks,
                     int(step.cycles / step.tasks) + 20,
                 )
@@ -88,8 +89,8 @@ class _Encoder:
             elif isinstance(step, Check):
                 self.words += [runner.CHECK, first + step.place.base, step.place.offset, step.number]
             elif isinstance(step, HostCall):
-                self.callbacks.append(partial(_call_host, step, first))
-                self.words += [runner.HOST, id(self.callbacks[-1])]
+                self.functions.append(partial(_call_host, step, first))
+                self.words += [runner.HOST, id(self.functions[-1])]
             else:
                 assert isinstance(step, Repeat)
                 self.repeat(step, first)
@@ -140,7 +141,7 @@ def load(plan: Plan, inputs: Sequence[Argument]) -> Callable[..., Any]:
     )
     records = [word for argument in (*inputs, *[Argument()] * plan.results) for word in argument]
     encoded = np.array([*header, *records, *encoder.words, runner.STOP], np.int64).view(_Encoded)
-    encoded.callbacks = encoder.callbacks
+    encoded.functions = encoder.functions
     run = _new_builtin(ctypes.addressof(_method()), encoded, None)
     if on_stack:
         return run
