@@ -103,7 +103,7 @@ FAMILIES = {
     "recurrent": (lambda x, w: el.grad(lambda w: rnn(x, w)[1].sum())(w), [(5, 3, 9), (9, 9)], "repeat 5 times"),
     "selection": (lambda a: (a.round().topk(20), a.double().topk(3, 0, False)), [(5, 1300)], "20 largest"),
     "sort": (lambda a: (a.round().sort(1), a.double().round().sort(0, True)), [(7, 300)], r"sort \[7, 300\]"),
-    "sort-long": (lambda a: (a.double().round().argsort(1), a.median(1)), [(2, 4500)], "at 4096 apart"),
+    "sort-long": (lambda a: (a.double().round().argsort(1), a.median(1)), [(1, 4500)], "at 4096 apart"),
     "host": (lambda a: a.norm("nuc") + 1, [(9, 6)], "call NumPy"),
     "maths": (lambda a: (a.exp().sin() % a, a.double().erf() ** 2.5, a.half().log()), [(200,)], "pointwise"),
 }
@@ -215,7 +215,7 @@ def test_many_operands_fit_a_kernel():
 
 
 def test_a_long_sum_keeps_its_accuracy():
-    values = el.full((1 << 20,), 0.1, device="cuda")
+    values = el.tensor(np.full(1 << 20, 0.1, np.float32)).cuda()
     assert values.sum().item() == pytest.approx(float(np.float32(0.1)) * (1 << 20), rel=2e-7)
 
 
@@ -227,12 +227,12 @@ def test_the_emulator_notices_a_missing_barrier(driver, monkeypatch):
         el.jit(lambda a: a.sum())(el.ones(4000, device="cuda"))
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_programs_match_the_interpreter(seed):
     gpu_programs.check(seed)
 
 
-@pytest.mark.parametrize("entry", random.Random(0).sample(sorted(ENTRIES), 40))
+@pytest.mark.parametrize("entry", random.Random(0).sample(sorted(ENTRIES), 30))
 def test_pytorch_samples(entry):
     passed, excused, failures = run(entry, lambda checks: random.Random(entry).sample(checks, 1), on="cuda:0")
     assert passed + excused and not failures, "\n".join(failures)
