@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import re
 import statistics
 import sys
 import time
@@ -67,7 +68,7 @@ def run(case, options, share_of):
     times = defaultdict(list)
     for round_number in range(options.rounds):
         for name in agreeing:  # turn about, so that a noisy moment does not fall on one library
-            if round_number < 2 or name.startswith("einloom") or min(times[name]) < 3 * min(peers(times).values()):
+            if not round_number or name.startswith("einloom") or min(times[name]) < 3 * min(peers(times).values()):
                 time.sleep(SETTLE)
                 times[name].append(_ask("time", case, name, options))
     best = {name: min(samples) for name, samples in times.items()}
@@ -78,7 +79,7 @@ def run(case, options, share_of):
         )
         return {}, agreeing == runners
     peer = "torch" if others.get("torch", 1) < SMALL else min(others, key=others.get)
-    for name in best.keys() - others.keys():
+    for name in (name for name in best if name not in others):
         ratio, share = others[peer] / best[name], share_of(case, best[name])
         met = ratio >= case.target or (share >= 0.8 and ratio >= 0.9)
         print(
@@ -88,6 +89,9 @@ def run(case, options, share_of):
             f"{'' if met else '  MISSED'}",
             flush=True,
         )
+        if options.save:
+            fields = case.name, name, f"{best[name]:.4g}", f"{others[peer]:.4g}", peer, case.target, f"{share:.2f}"
+            print(*fields, sep="\t", file=options.save, flush=True)
     if options.verbose:
         print("    " + ", ".join(f"{name} {_show(seconds, case.unit)}" for name, seconds in others.items()))
     if differing := [name for name in runners if name not in agreeing]:
@@ -101,15 +105,18 @@ def peers(times):
 
 def main():
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
-    parser.add_argument("names", nargs="*", help="families or cases, by the start of their names; default: all")
+    parser.add_argument(
+        "names", nargs="*", help="families or cases, as regular expressions for the start of their names; default: all"
+    )
     parser.add_argument("--seed", type=int, default=0, help="chooses the sizes and the data")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--without", action="append", default=[], metavar="PEER")
     parser.add_argument("--verbose", action="store_true", help="print every peer's time")
+    parser.add_argument("--save", type=argparse.FileType("a"), help="add each line to this table too")
     parser.add_argument("--device", default="cpu", help="'cuda' runs the cases that can on a GPU, beside PyTorch")
     options = parser.parse_args()
     every = all_cases(options.seed) if options.device == "cpu" else gpu.cases(options.seed)
-    cases = [case for case in every if case.name.startswith(tuple(options.names or [""]))]
+    cases = [case for case in every if re.match("|".join(options.names), case.name)]
     if not cases:
         parser.error(f"no such case; there are: {', '.join(case.name for case in every)}")
 

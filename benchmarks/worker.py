@@ -17,6 +17,7 @@ def _arrays(result):
     if isinstance(result, tuple | list):
         return [array for each in result for array in _arrays(each)]
     result = result.cpu() if getattr(result, "is_cuda", False) else result
+    result = result.float() if str(getattr(result, "dtype", "")).endswith("bfloat16") else result
     return [np.array(result.detach().numpy() if hasattr(result, "requires_grad") else result)]
 
 

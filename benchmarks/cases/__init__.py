@@ -13,6 +13,7 @@ from benchmarks.cases import (
     pairwise,
     products,
     sampling,
+    scaling,
     sequences,
     training,
     variants,
@@ -21,5 +22,5 @@ from benchmarks.cases import (
 
 def all_cases(seed):
     families = (training, products, attention, pairwise, sequences, sampling, operators, kinds, overhead, backend)
-    families += (models, checkpoints, variants)
+    families += (models, checkpoints, variants, scaling)
     return [case for family in families for case in family.cases(np.random.default_rng(seed))]

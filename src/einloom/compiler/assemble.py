@@ -26,7 +26,7 @@ Locate = Callable[[Node], Place]
 
 
 @dataclass
-class _Pending:
+class Pending:
     """A step that waits for the places of the buffers in `sizes`."""
 
     sizes: dict[Node, int]
@@ -42,7 +42,7 @@ def _scratch_offsets(tiled: Tiled) -> tuple[dict[Node, int], int]:
     return pack([lasting, *uses, lasting], {memory: nbytes(memory) for memory in tiled.scratch})
 
 
-def _launches(group: Group, program: Program, outside: set[Node], target: Target) -> Iterator[_Pending]:
+def _launches(group: Group, program: Program, outside: set[Node], target: Target) -> Iterator[Pending]:
     tiled = localise(group, program.strides, outside, target)
     kernel, memories, params = lift(tiled, target)
     offsets, scratch = _scratch_offsets(tiled)
@@ -54,12 +54,12 @@ def _launches(group: Group, program: Program, outside: set[Node], target: Target
     for copy in (each.buffer for each in memories):
         if isinstance(copy, Packed) and not _lasts(copy) and copy not in group.writes:
             yield from _alone(_packer(copy, program), program, outside, target)
-    yield _Pending({each.buffer: nbytes(each) for each in memories if each not in offsets}, scratch, build)
+    yield Pending({each.buffer: nbytes(each) for each in memories if each not in offsets}, scratch, build)
     for each in tiled.finish:
         yield from _alone(each, program, outside, target)
 
 
-def _alone(only: Stage, program: Program, outside: set[Node], target: Target) -> Iterator[_Pending]:
+def _alone(only: Stage, program: Program, outside: set[Node], target: Target) -> Iterator[Pending]:
     return _launches(alone(only, choose_schedule(only, program.strides, target)), program, outside, target)
 
 
@@ -83,7 +83,7 @@ def _packer(copy: Packed, program: Program) -> Stage:
     return stage(packing.axes, store(copy, indices(packing.axes), value))
 
 
-def _repeat(step: Opaque, scan: Scan, body: Plan, packed: Sequence[Node]) -> _Pending:
+def repeat_step(step: Opaque, scan: Scan, body: Plan, packed: Sequence[Node]) -> Pending:
     carries, reads = scan.carries, [*step.reads, *packed]
     spares = [new_buffer(node.shape, node.dtype) for node in step.writes[:carries]]
     arena = new_buffer([body.arena], uint8)
@@ -100,15 +100,15 @@ def _repeat(step: Opaque, scan: Scan, body: Plan, packed: Sequence[Node]) -> _Pe
         outputs = tuple(map(rows, step.writes[carries:]))
         return Repeat(body, scan.length, tuple(states), tuple(inputs[carries:]), outputs, locate(arena))
 
-    return _Pending({node: nbytes(node) for node in (*reads, *step.writes, *spares, arena)}, body.scratch, build)
+    return Pending({node: nbytes(node) for node in (*reads, *step.writes, *spares, arena)}, body.scratch, build)
 
 
-def _host_call(node: Host, *buffers: Node) -> _Pending:
-    return _Pending({each: nbytes(each) for each in buffers}, 0, lambda locate: HostCall(node, *map(locate, buffers)))
+def host_call_step(node: Host, *buffers: Node) -> Pending:
+    return Pending({each: nbytes(each) for each in buffers}, 0, lambda locate: HostCall(node, *map(locate, buffers)))
 
 
-def _check(node: Node, number: int) -> _Pending:
-    return _Pending({node: nbytes(node)}, 0, lambda locate: Check(locate(node), number))
+def _check(node: Node, number: int) -> Pending:
+    return Pending({node: nbytes(node)}, 0, lambda locate: Check(locate(node), number))
 
 
 def assemble(
@@ -122,7 +122,7 @@ def assemble(
 ) -> Plan:
     outside = {node for unit in units for node in unit.reads} | program.visible | set(homes.values()) | set(homes)
     checks = {node: number for number, node in enumerate(program.checks)}
-    pending: list[_Pending] = []
+    pending: list[Pending] = []
     for unit in units:
         if isinstance(unit, Group):
             pending += _launches(unit, program, outside, target)
@@ -132,9 +132,9 @@ def assemble(
             for copy in operands:
                 if not _lasts(copy):
                     pending += _alone(_packer(copy, program), program, outside, target)
-            pending.append(_repeat(unit, unit.node, body, operands))
+            pending.append(repeat_step(unit, unit.node, body, operands))
         else:
-            pending.append(_host_call(unit.node, *unit.reads, *unit.writes))
+            pending.append(host_call_step(unit.node, *unit.reads, *unit.writes))
         pending += [_check(node, checks[node]) for node in unit.writes if node in checks]
 
     copies = list(

@@ -42,7 +42,7 @@ def _pairwise(program: Program, schedules: dict[Stage, Schedule], kept: set[Node
     return found - program.visible
 
 
-def _common_axes(first: Group, second: Group) -> list[Shared]:
+def common_axes(first: Group, second: Group) -> list[Shared]:
     stores = {each.target: (stage, each) for stage in first.stages for each in stage.stores}
     edges = [
         (*stores[load.source], stage, load) for stage in second.stages for load in stage.loads if load.source in stores
@@ -79,7 +79,7 @@ def _merged(first: Group, second: Group, via: Node, pairwise: bool, target: Targ
         return None  # it stays in cache anyway, and a product prefers its own tiles
     if first.has_panels and second.has_panels and first.cycles + second.cycles > 8 * nbytes(via) and not pairwise:
         return None  # the trip through memory is nothing beside two long products
-    merged = Group({**first.schedules, **second.schedules}, _common_axes(first, second))
+    merged = Group({**first.schedules, **second.schedules}, common_axes(first, second))
     tiler = Tiler(merged, target)
     before = min(Tiler(max(first, second, key=lambda group: group.cycles), target).most_tasks(), tiler.wanted, 8)
     if not merged.shared or tiler.most_tasks() < before:

@@ -8,7 +8,7 @@ from einloom.compiler.gpu.access import FULL_BLOCKS, flattened, outermost_first,
 from einloom.compiler.gpu.fold import folded
 from einloom.compiler.gpu.rows import leading_member
 from einloom.compiler.gpu.tiles import contraction
-from einloom.compiler.group import Unit, _common_axes
+from einloom.compiler.group import Unit, common_axes
 from einloom.compiler.stage import Program, Stage, nbytes
 from einloom.compiler.tiling import Group
 from einloom.ir.index import Axis, volume
@@ -31,7 +31,7 @@ def rows_of(group: Group) -> dict[Stage, list[Axis]]:
 
 
 def _merged(first: Group, second: Group) -> Group | None:
-    merged = Group({**first.schedules, **second.schedules}, _common_axes(first, second))
+    merged = Group({**first.schedules, **second.schedules}, common_axes(first, second))
     reductions = [stage for stage in merged.stages if stage.reduction]
     if not reductions or len(merged.stages) > MAX_STAGES or any(len(s.axes) != len(merged.shared) for s in reductions):
         return None

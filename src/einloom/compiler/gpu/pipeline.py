@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from einloom.compiler.assemble import Locate, _host_call, _Pending, _repeat
+from einloom.compiler.assemble import Locate, Pending, host_call_step, repeat_step
 from einloom.compiler.epilogue import attach_epilogues
 from einloom.compiler.flatten import Flat
 from einloom.compiler.gpu.access import flattened
@@ -58,7 +58,7 @@ def _report(word: Node, number: int, earlier: Node | None, failed: Node) -> Stag
 class _Planner:
     def __init__(self, target: Target, by_value: Collection[Node], aligned: bool) -> None:
         self.target, self.by_value, self.aligned = target, {*by_value, _TICKET}, aligned
-        self.pending: list[_Pending] = []
+        self.pending: list[Pending] = []
 
     def launch(self, schedule: Schedule, unless: Node | None = None) -> None:
         """Adds a kernel, which does nothing if the word `unless` is set."""
@@ -71,7 +71,7 @@ class _Planner:
         def build(locate: Locate) -> Any:
             return GridLaunch(kernel, tuple(map(locate, buffers)), params, blocks, shared, summary)
 
-        self.pending.append(_Pending({buffer: nbytes(buffer) for buffer in buffers}, 0, build))
+        self.pending.append(Pending({buffer: nbytes(buffer) for buffer in buffers}, 0, build))
 
     def opaque(self, step: Opaque) -> None:
         scan = step.node
@@ -79,14 +79,14 @@ class _Planner:
             for each in (passes := sorting(scan, *step.reads, *step.writes)) or ():
                 self.launch(each)
             if passes is None:
-                self.pending.append(_host_call(scan, *step.reads, *step.writes))
+                self.pending.append(host_call_step(scan, *step.reads, *step.writes))
         elif whole := recurrence(step, scan):
             self.launch(whole)
         else:
             rows = [*(scan.parameters[place] for place in scan.rows), *scan.outputs[scan.carries :]]
             aligned = self.aligned and all(nbytes(row) % ALIGNMENT == 0 or row.size == 1 for row in rows)
             body = make_gpu_plan(self.target, scan.parameters, scan.outputs, {}, (), (), aligned)
-            self.pending.append(_repeat(step, scan, body, []))
+            self.pending.append(repeat_step(step, scan, body, []))
 
 
 def make_gpu_plan(
