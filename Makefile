@@ -22,7 +22,7 @@ test: .venv/test.ready
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	.venv/bin/lint-imports
-	.venv/bin/pytest -q $(ARGS)
+	.venv/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 fuzz: .venv/test.ready
 	.venv/bin/python -m fuzz $(ARGS)
