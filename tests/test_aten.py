@@ -244,3 +244,10 @@ def test_an_error_in_a_host_call_reaches_the_caller(monkeypatch):
     monkeypatch.setattr(np.linalg, "svd", lambda *args, **kwargs: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         el.nuclear_norm(el.ones(300, 300) @ el.ones(300, 2))
+
+
+@pytest.mark.parametrize("name", ["floor_divide", "fmod", "remainder"])
+def test_dividing_no_integers_is_no_error(name):
+    for shape in ((0, 3), (3,)):
+        operands = torch.ones(0, 3, dtype=torch.int64), torch.zeros(shape, dtype=torch.int64)
+        compare(getattr(el.aten, name)(*to_einloom(operands)), getattr(aten, name)(*operands))

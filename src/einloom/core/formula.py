@@ -129,6 +129,8 @@ def elementwise(
     shape, values = broadcast(*operands)
     dtype = promote(result_type(*values)) if promote else result_type(*values)
     axes = make_axes(shape)
+    # With no elements the function only gives the dtype, and ones pass its checks, such as that of a divisor.
+    values = values if volume(axes) else [1] * len(values)
     result = function(*(element(value, indices(axes), dtype) for value in values))
     return wrap(graph.formula(axes, result, dtype if result.dtype is dtype.compute else result.dtype))
 
