@@ -217,7 +217,7 @@ def test_memory_formats():
         made = make(x, memory_format=el.channels_last)
         assert made.stride() == last and made.is_contiguous(el.channels_last) and not made.is_contiguous()
     assert el.zeros(1).resize_as_(x, memory_format=el.channels_last).stride() == last
-    assert el.aten.clone(x.mT).stride() == x.mT.stride() and x.mT.clone().is_contiguous()
+    assert el.aten.clone(x.mT).stride() == x.mT.stride() == x.mT.clone().stride()
     compare(el.clone(x, memory_format=el.channels_last), IMAGES)
 
 

@@ -22,7 +22,8 @@ def test_a_quantised_weight_is_read_as_integers(axis, rows):
         )
     assert_close(F.linear(x, q, bias), F.linear(x, q.dequantize(), bias), 1e-4)
     assert_close(el.grad(lambda x: (x @ q.t()).sum())(x), q.dequantize().sum(0).expand(x.shape), 1e-4)
-    assert el.explain(F.linear, x, q).plan.arena < 4 * (x.numel() + 1000)
+    beside_the_weight = x.numel() + F.linear(x, q).numel()
+    assert el.explain(F.linear, x, q).plan.arena < 4 * (beside_the_weight + 1000)
 
 
 def test_fake_quantisation_at_extremes_and_its_gradient():

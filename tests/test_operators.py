@@ -263,3 +263,9 @@ def test_large_sorts_are_stable_on_several_threads(shape, dtype, rng):
         np.testing.assert_array_equal(el.median(x, -1).indices, order[..., (shape[-1] - 1) // 2])
     finally:
         el.set_num_threads(threads)
+
+
+def test_an_integer_baddbmm_stays_integer():
+    x = torch.arange(8).view(2, 2, 2)
+    found = el.baddbmm(x, x, x, beta=1.2, alpha=2.6)
+    assert found.dtype is el.int64 and found.tolist() == torch.baddbmm(x, x, x, beta=1.2, alpha=2.6).tolist()

@@ -73,9 +73,9 @@ def cumsum(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
     input = to(operand(input), dtype=dtype)
     dtype = input.dtype if dtype else reduction_dtype("sum", input.dtype)
     *rows, length = (input.movedim(dim, -1) if input.shape else input[None]).shape
-    if input.device != "cpu" or math.prod(rows) < 4 or not input.shape or dtype is bool_:
+    if math.prod(rows) < (64 if input.is_cuda else 4) or not input.shape or dtype is bool_:
         return _accumulated(Tensor.add, 0, input, dim, dtype)
-    # With rows to run side by side, a CPU does best with the plain formula, which the compiler runs in one pass.
+    # With enough rows to run side by side, the plain formula is best, which the compiler runs in one pass.
     *axes, earlier = make_axes([*input.shape, length])
     along = axes[axis_number(dim, input.ndim)]
     term = element(input, indices([earlier if axis is along else axis for axis in axes]), dtype)

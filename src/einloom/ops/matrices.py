@@ -45,7 +45,10 @@ def trace(input: Tensor) -> Tensor:
 @operator
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     """`beta * input + alpha * bmm(batch1, batch2)`. With a `beta` of 0, the values of `input` are not read."""
-    product = operand(batch1).bmm(batch2) * alpha
+    product = operand(batch1).bmm(batch2)
+    if not product.is_floating_point():  # PyTorch truncates the factors
+        alpha, beta = int(alpha), int(beta)
+    product = product * alpha
     added = operand(input).expand(product.shape)
     return product if beta == 0 else product + added * beta
 
