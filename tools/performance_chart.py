@@ -38,10 +38,9 @@ def main():
     for family in reversed(families):
         found, plain = compiled[family], f"{geometric_mean(eager[family]):.2f}x" if family in eager else ""
         print(f"| {family} | {len(found)} | {geometric_mean(found):.2f}x | {min(found):.2f}x | {plain} |")
-    overall = [geometric_mean(map(geometric_mean, each.values())) for each in (compiled, eager)]
-    print(
-        f"| **All, equally weighted** | {sum(map(len, compiled.values()))} | **{overall[0]:.2f}x** | | **{overall[1]:.2f}x** |"
-    )
+    means = [geometric_mean(map(geometric_mean, each.values())) for each in (compiled, eager)]
+    count = sum(map(len, compiled.values()))
+    print(f"| **All, equally weighted** | {count} | **{means[0]:.2f}x** | | **{means[1]:.2f}x** |")
 
 
 if __name__ == "__main__":
