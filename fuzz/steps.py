@@ -177,7 +177,9 @@ def statistic(g, x):
     choices = [f"{x}.{name}({dim})" for name in ("softmax", "log_softmax", "logcumsumexp")]
     choices += [f"{x}.{name}({dims}, keepdim={keep})" for name in ("mean", "logsumexp")]
     choices += [f"F.layer_norm({x}, {x.shape[-1:]}, eps=0.5)", f"({x} * {x} + 1).norm(2, {dim})"]
-    g.define(g.pick([*choices, f"({x} / 4).cos().prod({dim})"]), rounds=True)
+    text = g.pick([*choices, f"({x} / 4).cos().prod({dim})"])
+    need("logcumsumexp" not in text or x.dtype != "float64" or x.shape[dim] < 1000)  # past that, PyTorch drifts
+    g.define(text, rounds=True)
 
 
 @step(4)
