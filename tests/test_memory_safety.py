@@ -193,3 +193,18 @@ def test_a_copy_taken_between_two_writes_keeps_its_values():
 
     x = el.zeros(3)
     assert (function(x).tolist(), x.tolist()) == ([1, 0, 0], [1, 2, 0])
+
+
+@pytest.mark.parametrize("kind", ["?", "f2"])
+def test_a_field_that_a_scan_writes_leaves_its_neighbours_whole(kind):
+    records = np.zeros(300, [("flag", kind), ("other", "u2")])
+    records["other"] = wanted = np.arange(300) + 0x7C01  # as float16, these are signalling NaNs
+    flags = el.asarray(records["flag"])
+
+    def step(carry, place):
+        flags[place] = 1
+        return carry, None
+
+    el.jit(lambda places: el.scan(step, 0.0, places))(el.tensor([3, 200]))
+    assert np.flatnonzero(records["flag"]).tolist() == [3, 200]
+    np.testing.assert_array_equal(records["other"], wanted)

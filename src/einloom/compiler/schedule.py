@@ -43,10 +43,12 @@ class _Scheduler:
         self.free = free
         self.outputs, self.terms = volume(stage.axes), volume(axis for axis in stage.over if axis not in stage.ordered)
         self.terms = max(self.terms // volume(stage.ragged), 1)
-        self.term_cost = 0
+        self.term_cost, self.fused = 0, False
         if reduction:
-            fused = reduction.op == "sum" and isinstance(reduction.term[0], Apply) and reduction.term[0].op == "mul"
-            self.term_cost = ex.cost(reduction.term) + (0 if fused else 1 if len(reduction.term) == 1 else 6)
+            self.fused = (
+                reduction.op == "sum" and isinstance(reduction.term[0], Apply) and reduction.term[0].op == "mul"
+            )
+            self.term_cost = ex.cost(reduction.term) + (0 if self.fused else 1 if len(reduction.term) == 1 else 6)
         self.output_cost = max(ex.cost(stage.exprs) - self.term_cost, 0)
         self.conditions = conditions_of(stage)
         dtypes = [access.load.dtype for access in self.loads + self.stores if access.address.axes or access.is_store]
@@ -250,7 +252,9 @@ class _Scheduler:
 
         # Each row needs an address register, unless the rows are adjacent.
         adjacent = not around and all(access.step(row) <= 1 for access in broadcast)
-        spare = self.target.registers - len(broadcast) - (work > 1)
+        # Without mask registers and broadcast operands, a longer term needs room for its tests and its constants.
+        roomy = self.target.vector_bytes == 64 or (work == 2 and self.fused)
+        spare = self.target.registers - len(broadcast) - (work > 1) * (1 if roomy else 3)
         shapes = [
             (height, width)
             for width in range(1, 5)

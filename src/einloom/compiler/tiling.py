@@ -221,7 +221,11 @@ class Tiler:
                 room = max(budget - (whole - share), share * tile.least / tile.size)
                 largest = max(int(tile.size * room / share) // tile.multiple * tile.multiple, tile.least)
                 size = tile.cut(tile.extent / largest)
-                tile.resize(min(size, -(-largest // tile.multiple) * tile.multiple) if tile.reduces else size)
+                tile.resize(
+                    min(size, -(-largest // tile.multiple) * tile.multiple)
+                    if tile.reduces and size < tile.extent
+                    else size
+                )
 
     def spread(self) -> None:
         order = list(self.parallel)

@@ -275,6 +275,11 @@ class Point:
 
     def stored(self, store: Store) -> Value:
         dtype = store.target.dtype
+        if isinstance(copied := store.value, Load) and copied.source.dtype is dtype is bool_ and not store.accumulate:
+            # Bytes move as they are, since a copy of a strided view's memory takes in its gaps.
+            assert isinstance(copied.source, Pointer)
+            as_bytes = Load(Pointer(copied.source.number, uint8, copied.source.in_scratch), copied.index)
+            return self.elements(as_bytes).spread(self.lanes)
         if dtype is not dtype.compute and not store.accumulate and moves(store.value, dtype):
             return self.narrow(store.value, dtype).spread(self.lanes)
         value = self.value(store.value)

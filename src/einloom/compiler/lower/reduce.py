@@ -10,7 +10,7 @@ from functools import reduce
 from einloom.compiler.kernel import Level, Nest
 from einloom.compiler.lower.interleave import interleaved
 from einloom.compiler.lower.point import Point, Row, both, floor_divide
-from einloom.ir.dtype import bool_, float64, int32
+from einloom.ir.dtype import SIGNED, bool_, float64, int32
 from einloom.ir.expr import Apply, Reduce, walk
 from einloom.ir.index import Axis, Index
 from einloom.ir.loops import Value, Var
@@ -138,10 +138,17 @@ class Reducer:
         reduction, builder = self.reduction, self.builder
         if self.nest.tiled and reduction.op in ("max", "min") and reduction.dtype.is_floating_point:
             # The one-instruction maximum drops NaN, so look for it on the side, and redo the tile if it shows.
-            saw_nan = self.saw_nan = builder.var(builder.const(False, bool_))
+            # Mask registers make tests cheap to combine. Without them, the marks stay in a vector.
+            masks = self.points[0].frame.kernel.target.vector_bytes == 64
+            blank = (
+                builder.const(False, bool_)
+                if masks
+                else builder.const(0, SIGNED[reduction.dtype.bits], self.nest.lanes)
+            )
+            saw_nan = self.saw_nan = builder.var(blank)
             self.descend(0, self.points)
             self.saw_nan = None
-            with builder.when(saw_nan.get()):
+            with builder.when(saw_nan.get().cast(bool_).any()):
                 self.descend(0, self.points)
         else:
             self.descend(0, self.points)
@@ -269,10 +276,12 @@ class Reducer:
                 if len(unchecked) == 2 or point is points[-1]:
                     ordered.append(unchecked[0].apply("ordered", unchecked[-1]))
                     unchecked.clear()
+                    if self.saw_nan.lanes > 1:
+                        self.saw_nan.set(ordered.pop().where(self.saw_nan.get(), -1))
             else:
                 new = self.append(old, tuple(inside.value(part) for part in reduction.term))
             mask = both(test, point.tail if self.across else None)
             for variable, before, after in zip(accumulator, old, new):
                 variable.set(mask.where(after, before) if mask else after)
-        if self.saw_nan:
+        if self.saw_nan and ordered:
             self.saw_nan.set(self.saw_nan.get() | (~reduce(Value.__and__, ordered)).any())
