@@ -252,8 +252,8 @@ class _Scheduler:
 
         # Each row needs an address register, unless the rows are adjacent.
         adjacent = not around and all(access.step(row) <= 1 for access in broadcast)
-        # Without mask registers and broadcast operands, a longer term needs room for its tests and its constants.
-        roomy = self.target.vector_bytes == 64 or (work == 2 and self.fused)
+        # Without mask registers and broadcast operands, a short term needs room for its tests and its constants.
+        roomy = self.target.vector_bytes == 64 or (work == 2 and self.fused) or work > 6
         spare = self.target.registers - len(broadcast) - (work > 1) * (1 if roomy else 3)
         shapes = [
             (height, width)

@@ -261,7 +261,7 @@ class Reducer:
         unchecked: list[Value] = []
         ordered: list[Value] = []
         pairs = zip(points, accumulators)
-        for point, accumulator in pairs if self.nest.tiled else interleaved(self.builder, pairs):
+        for point, accumulator in pairs if self.saw_nan else interleaved(self.builder, pairs):
             test = point.holds(self.predicates)
             inside, old = point.under(test), tuple(variable.get() for variable in accumulator)
             new: State
