@@ -202,3 +202,13 @@ def test_products_over_bands(seed):
     counts = np.min(conditions(np.indices(sizes)), 0) >= 0
     wanted = getattr(np, name)(a[:, None] * b.T, 2, where=counts, initial=0 if name == "sum" else -np.inf)
     np.testing.assert_array_equal(banded(a, b), wanted)
+
+
+def test_logits_that_many_kernels_read_are_computed_once():
+    def loss(x, hidden, head, labels):
+        return F.cross_entropy(F.linear(F.linear(F.linear(x, hidden).tanh(), hidden.T), head).flatten(0, 1), labels)
+
+    given = el.zeros(16, 94, 128), el.zeros(512, 128), el.zeros(1000, 128), el.zeros(1504, dtype=el.int64)
+    kernels = el.explain(el.value_and_grad(loss, (1, 2)), *given).kernels
+    products = sum(str(kernel).count("register tile") for kernel in kernels)
+    assert products <= 9  # three forward and five backward, and at most one again

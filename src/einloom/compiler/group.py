@@ -22,7 +22,7 @@ from einloom.ir.index import volume
 from einloom.ir.rewrite import Rewriter
 
 MAX_STAGES = 16
-MAX_KEPT_BYTES = 256 << 20  # a smaller product is stored after all, if many kernels would each compute it
+KEPT = 8  # a product that many kernels would each compute is stored, up to this many times any ordinary buffer
 Unit = Group | Opaque
 
 
@@ -151,7 +151,8 @@ def form_groups(program: Program, target: Target, recompute: bool = True) -> tup
             return program, units
         copied: Counter[Stage] = Counter()
         separate = _recomputed(program, units, pairwise, copied)
+        largest = max(map(nbytes, {node for stage in stages for node in stage.reads} - pairwise - kept), default=0)
         costly = [stage for stage, count in copied.items() if count > 2 and schedules[stage].panels]
-        if not (more := {node for stage in costly for node in stage.writes if nbytes(node) <= MAX_KEPT_BYTES} - kept):
+        if not (more := {node for stage in costly for node in stage.writes if nbytes(node) <= KEPT * largest} - kept):
             return form_groups(separate, target, recompute=False)
         kept |= more
