@@ -162,7 +162,9 @@ def select(g, x):
     choices += [f"sort(dim={dim}, descending={keep}, stable=True)[{g.between(0, 1)}]", "argmax()"]
     if not g.depth:  # which of equal values these take is not specified, and a gradient would tell
         choices += [f"topk({g.between(0, 5)}, {dim}, {keep}).values", f"median({dim}).values"]
-    g.define(f"{x}.{g.pick(choices)}")
+    call = g.pick(choices)
+    # PyTorch's median reads the wrong elements along an expanded dimension.
+    g.define(f"{x}.{call}", f"{x}.contiguous().{call}" if call.startswith("median") else None)
 
 
 @step(3)
