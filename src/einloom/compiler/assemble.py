@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from einloom.compiler.flatten import flat
@@ -10,7 +10,7 @@ from einloom.compiler.group import Unit
 from einloom.compiler.lift import lift
 from einloom.compiler.localise import Tiled, localise
 from einloom.compiler.memory import pack
-from einloom.compiler.plan import Carry, Check, Cursor, HostCall, Launch, Place, Plan, Repeat
+from einloom.compiler.plan import Carry, Check, Cursor, GridLaunch, HostCall, Launch, Place, Plan, Repeat
 from einloom.compiler.schedule import choose_schedule
 from einloom.compiler.stage import Opaque, Packed, Program, Stage, Steady, nbytes, new_buffer, stage, store
 from einloom.compiler.target import Target
@@ -31,7 +31,7 @@ class Pending:
 
     sizes: dict[Node, int]
     scratch: int
-    build: Callable[[Locate], Launch | Check | HostCall | Repeat]
+    build: Callable[[Locate], Launch | GridLaunch | Check | HostCall | Repeat]
 
 
 def _scratch_offsets(tiled: Tiled) -> tuple[dict[Node, int], int]:
@@ -51,9 +51,8 @@ def _launches(group: Group, program: Program, outside: set[Node], target: Target
         pointers = [Place(0, offsets[each]) if each in offsets else locate(each.buffer) for each in memories]
         return Launch(kernel, tuple(pointers), tuple(params), tiled.tasks, tiled.cycles)
 
-    for copy in (each.buffer for each in memories):
-        if isinstance(copy, Packed) and not _lasts(copy) and copy not in group.writes:
-            yield from _alone(_packer(copy, program), program, outside, target)
+    operands = (each.buffer for each in memories if each.buffer not in group.writes)
+    yield from _packers(operands, program, outside, target)
     yield Pending({each.buffer: nbytes(each) for each in memories if each not in offsets}, scratch, build)
     for each in tiled.finish:
         yield from _alone(each, program, outside, target)
@@ -74,6 +73,13 @@ def _with_steady_operands(scan: Scan) -> Scan:
 def _lasts(copy: Packed) -> bool:
     """Whether the caller keeps a packed copy from call to call. Otherwise the plan makes it."""
     return isinstance(copy.source, Steady)
+
+
+def _packers(operands: Iterable[Node], program: Program, outside: set[Node], target: Target) -> Iterator[Pending]:
+    """The steps that fill those of `operands` that are packed copies, unless the caller keeps them."""
+    for copy in operands:
+        if isinstance(copy, Packed) and not _lasts(copy):
+            yield from _alone(_packer(copy, program), program, outside, target)
 
 
 def _packer(copy: Packed, program: Program) -> Stage:
@@ -111,6 +117,11 @@ def _check(node: Node, number: int) -> Pending:
     return Pending({node: nbytes(node)}, 0, lambda locate: Check(locate(node), number))
 
 
+def in_memory(program: Program, units: Sequence[Unit], homes: Mapping[Node, Node]) -> set[Node]:
+    """The buffers that are needed outside the kernel that writes them."""
+    return {node for unit in units for node in unit.reads} | program.visible | set(homes.values()) | set(homes)
+
+
 def assemble(
     program: Program,
     units: Sequence[Unit],
@@ -120,7 +131,7 @@ def assemble(
     target: Target,
     compile_body: Callable[[Scan], Plan],
 ) -> Plan:
-    outside = {node for unit in units for node in unit.reads} | program.visible | set(homes.values()) | set(homes)
+    outside = in_memory(program, units, homes)
     checks = {node: number for number, node in enumerate(program.checks)}
     pending: list[Pending] = []
     for unit in units:
@@ -129,14 +140,18 @@ def assemble(
         elif isinstance(unit.node, Scan):
             body = compile_body(_with_steady_operands(unit.node))
             operands = [Packed(unit.reads[number], packing) for number, packing in body.packed]
-            for copy in operands:
-                if not _lasts(copy):
-                    pending += _alone(_packer(copy, program), program, outside, target)
+            pending += _packers(operands, program, outside, target)
             pending.append(repeat_step(unit, unit.node, body, operands))
         else:
             pending.append(host_call_step(unit.node, *unit.reads, *unit.writes))
         pending += [_check(node, checks[node]) for node in unit.writes if node in checks]
+    return placed(pending, homes, inputs, results)
 
+
+def placed(
+    pending: Sequence[Pending], homes: Mapping[Node, Node], inputs: Sequence[Node], results: Sequence[Node]
+) -> Plan:
+    """The plan of these steps. Each buffer whose home is not an input or a result gets an offset in the arena."""
     copies = list(
         dict.fromkeys(node for step in pending for node in step.sizes if isinstance(node, Packed) and _lasts(node))
     )

@@ -7,7 +7,7 @@ still cross between kernels is computed again inside each kernel that reads it.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from einloom.compiler.access import Schedule
@@ -66,16 +66,44 @@ def common_axes(first: Group, second: Group) -> list[Shared]:
     return found
 
 
+def merge_along_edges(
+    dag: Dag[Unit], movable: Collection[Stage], rule: Callable[[Group, Group, Node], Group | None]
+) -> list[Unit]:
+    """Merges the groups of `movable` stages, across the largest buffers first, and returns the units in order.
+
+    `rule` takes a buffer's writer, its reader and the buffer. It returns the two as one group, or refuses.
+    """
+    written = {node for stage in movable for node in stage.writes}
+    edges = [(node, stage) for stage in movable for node in stage.reads if node in written]
+    edges.sort(key=lambda edge: -nbytes(edge[0]))
+    refused = set()
+    for _ in range(3):  # a merge can clear the way for one that came before it
+        for node, reader in edges:
+            first, second = dag.writer[node], dag.writer[reader.writes[0]]
+            assert isinstance(first, Group) and isinstance(second, Group)
+            if first is second or (first, second) in refused or dag.separated(first, second):
+                continue
+            if merged := rule(first, second, node):
+                dag.merge(first, second, merged)
+            else:
+                refused.add((first, second))
+    return dag.items()
+
+
+def _stream_apart(first: Group, second: Group, target: Target) -> bool:
+    """Whether both groups only reduce, and each reads large buffers that the other does not."""
+    if not all(stage.over for stage in (*first.stages, *second.stages)):
+        return False
+    large = [{node for node in group.reads if nbytes(node) > 2 * target.level2} for group in (first, second)]
+    return all(large) and large[0].isdisjoint(large[1])
+
+
 def _merged(first: Group, second: Group, via: Node, pairwise: bool, target: Target) -> Group | None:
     if len(first.stages) + len(second.stages) > MAX_STAGES:
         return None
-    large = [{node for node in group.reads if nbytes(node) > 2 * target.level2} for group in (first, second)]
-    streams_apart = (
-        all(large) and large[0].isdisjoint(large[1]) and all(s.over for s in (*first.stages, *second.stages))
-    )
     follows = first.has_panels and not any(stage.over for stage in second.stages) and second.cycles > 2 * TASK_CYCLES
     near = nbytes(via) <= target.level2 // 2 and not pairwise and not follows
-    if near and (first.has_panels or second.has_panels or streams_apart):
+    if near and (first.has_panels or second.has_panels or _stream_apart(first, second, target)):
         return None  # it stays in cache anyway, and a product prefers its own tiles
     if first.has_panels and second.has_panels and first.cycles + second.cycles > 8 * nbytes(via) and not pairwise:
         return None  # the trip through memory is nothing beside two long products
@@ -96,25 +124,17 @@ def _gather(program: Program, schedules: dict[Stage, Schedule], pairwise: set[No
     dag: Dag[Unit] = Dag(alone(step, schedules[step]) if isinstance(step, Stage) else step for step in program.steps)
     apart = {*program.checks, *(stage.updates for stage in schedules)}
     movable = [stage for stage in schedules if not stage.updates and apart.isdisjoint(stage.writes)]
-    written = {node for stage in movable for node in stage.writes}
-    edges = [(node, stage) for stage in movable for node in stage.reads if node in written]
-    edges.sort(key=lambda edge: -nbytes(edge[0]))
-    refused = set()
-    for _ in range(3):  # a merge can clear the way for one that came before it
-        for node, reader in edges:
-            first, second = dag.writer[node], dag.writer[reader.writes[0]]
-            assert isinstance(first, Group) and isinstance(second, Group)
-            if first is second or (first, second) in refused or dag.separated(first, second):
-                continue
-            if merged := _merged(first, second, node, node in pairwise, target):
-                dag.merge(first, second, merged)
-            else:
-                refused.add((first, second))
-    return dag.items()
+    return merge_along_edges(
+        dag, movable, lambda first, second, via: _merged(first, second, via, via in pairwise, target)
+    )
 
 
-def _recomputed(program: Program, units: Sequence[Unit], pairwise: set[Node], copied: Counter[Stage]) -> Program:
-    """The program in which each group has its own copy of the stages behind the pairwise buffers it reads."""
+def _recomputed(program: Program, units: Sequence[Unit], pairwise: set[Node]) -> tuple[Program, Counter[Stage]]:
+    """The program in which each group has its own copy of the stages behind the pairwise buffers it reads.
+
+    It comes with the number of copies of each stage.
+    """
+    copied: Counter[Stage] = Counter()
     writer = {node: step for step in program.steps for node in step.writes if isinstance(step, Stage)}
     strides = dict(program.strides)
     steps: list[Step] = []
@@ -137,7 +157,7 @@ def _recomputed(program: Program, units: Sequence[Unit], pairwise: set[Node], co
 
         for stage in unit.stages:
             steps.append(stage.rewritten(Rewriter(on_load=private)))
-    return replace(program, strides=strides).pruned(steps)
+    return replace(program, strides=strides).pruned(steps), copied
 
 
 def form_groups(program: Program, target: Target, recompute: bool = True) -> tuple[Program, list[Unit]]:
@@ -149,8 +169,7 @@ def form_groups(program: Program, target: Target, recompute: bool = True) -> tup
         units = _gather(program, schedules, pairwise, target)
         if not recompute or all(pairwise.isdisjoint(unit.reads) for unit in units if isinstance(unit, Group)):
             return program, units
-        copied: Counter[Stage] = Counter()
-        separate = _recomputed(program, units, pairwise, copied)
+        separate, copied = _recomputed(program, units, pairwise)
         largest = max(map(nbytes, {node for stage in stages for node in stage.reads} - pairwise - kept), default=0)
         costly = [stage for stage, count in copied.items() if count > 2 and schedules[stage].panels]
         if not (more := {node for stage in costly for node in stage.writes if nbytes(node) <= KEPT * largest} - kept):

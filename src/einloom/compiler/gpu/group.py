@@ -8,8 +8,8 @@ from einloom.compiler.gpu.access import FULL_BLOCKS, flattened, outermost_first,
 from einloom.compiler.gpu.fold import folded
 from einloom.compiler.gpu.rows import leading_member
 from einloom.compiler.gpu.tiles import contraction
-from einloom.compiler.group import Unit, common_axes
-from einloom.compiler.stage import Program, Stage, nbytes
+from einloom.compiler.group import Unit, common_axes, merge_along_edges
+from einloom.compiler.stage import Program, Stage
 from einloom.compiler.tiling import Group
 from einloom.ir.index import Axis, volume
 
@@ -63,18 +63,4 @@ def form_groups(program: Program) -> list[Unit]:
                 assert isinstance(first, Group)
                 dag.merge(first, second, Fold({**first.schedules, **second.schedules}, []))
                 del movable[second.stages[0]]
-    written = {node for stage in movable for node in stage.writes}
-    edges = [(node, stage) for stage in movable for node in stage.reads if node in written]
-    edges.sort(key=lambda edge: -nbytes(edge[0]))
-    refused = set()
-    for _ in range(3):  # a merge can clear the way for one that came before it
-        for node, reader in edges:
-            first, second = dag.writer[node], dag.writer[reader.writes[0]]
-            assert isinstance(first, Group) and isinstance(second, Group)
-            if first is second or (first, second) in refused or dag.separated(first, second):
-                continue
-            if merged := _merged(first, second):
-                dag.merge(first, second, merged)
-            else:
-                refused.add((first, second))
-    return dag.items()
+    return merge_along_edges(dag, movable, lambda first, second, _: _merged(first, second))

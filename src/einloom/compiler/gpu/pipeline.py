@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
-from einloom.compiler.assemble import Locate, Pending, host_call_step, repeat_step
+from einloom.compiler.assemble import Locate, Pending, host_call_step, in_memory, placed, repeat_step
 from einloom.compiler.epilogue import attach_epilogues
 from einloom.compiler.flatten import Flat
 from einloom.compiler.gpu.access import flattened
@@ -19,8 +18,7 @@ from einloom.compiler.gpu.thread import WIDE_BYTES, Grid
 from einloom.compiler.gpu.unroll import unrolled
 from einloom.compiler.inline import inline
 from einloom.compiler.inplace import reuse_memory
-from einloom.compiler.memory import pack
-from einloom.compiler.plan import GridLaunch, Place, Plan
+from einloom.compiler.plan import GridLaunch, Plan
 from einloom.compiler.sequence import sequenced
 from einloom.compiler.stage import Opaque, Program, Stage, Step, copy_stage, nbytes, new_buffer, store
 from einloom.compiler.target import Target
@@ -68,7 +66,7 @@ class _Planner:
         kernel, buffers, params = grid.finished(), [memory.buffer for memory in grid.memories], tuple(grid.params)
         shared = grid.shared_bytes
 
-        def build(locate: Locate) -> Any:
+        def build(locate: Locate) -> GridLaunch:
             return GridLaunch(kernel, tuple(map(locate, buffers)), params, blocks, shared, summary)
 
         self.pending.append(Pending({buffer: nbytes(buffer) for buffer in buffers}, 0, build))
@@ -113,7 +111,7 @@ def make_gpu_plan(
     units, homes = reuse_memory(program, form_groups(program), dict(zip(new_values, updates)), target)
 
     planner, failed = _Planner(target, by_value, aligned), None
-    outside = {node for unit in units for node in unit.reads} | program.visible | set(homes.values()) | set(homes)
+    outside = in_memory(program, units, homes)
     for unit in units:
         if isinstance(unit, Group):
             overwrites = any(homes.get(node, node) in updates for node in unit.writes)
@@ -124,15 +122,4 @@ def make_gpu_plan(
         for word in (node for node in unit.writes if node in program.checks):
             earlier, failed = failed, new_buffer((), int64)
             planner.launch(Pointwise(_report(word, program.checks.index(word), earlier, failed)))
-
-    inputs = [*inputs, *([_STATUS, _TICKET] if checks else [])]
-    bases = {homes.get(node, node): base for base, node in enumerate([*inputs, *fresh])}
-    sizes = {homes.get(node, node): size for step in planner.pending for node, size in step.sizes.items()}
-    uses = [[homes.get(node, node) for node in step.sizes] for step in planner.pending]
-    offsets, arena = pack(uses, {node: size for node, size in sizes.items() if node not in bases})
-
-    def locate(node: Node) -> Place:
-        home = homes.get(node, node)
-        return Place(bases[home], 0) if home in bases else Place(len(inputs) + len(fresh), offsets[home])
-
-    return Plan(tuple(step.build(locate) for step in planner.pending), len(inputs), len(fresh), arena, 0)
+    return placed(planner.pending, homes, [*inputs, *([_STATUS, _TICKET] if checks else [])], fresh)
