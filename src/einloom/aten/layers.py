@@ -208,8 +208,8 @@ def _convolution(
 ) -> Tensor:
     operands = weight.ndim - 2, input, weight, bias
     if transposed:
-        return conv.transposed_convolution(*operands, stride, padding, output_padding, groups, dilation)
-    return conv.convolution(*operands, stride, padding, dilation, groups)
+        return conv.conv_transpose(*operands, stride, padding, output_padding, groups, dilation)
+    return conv.conv(*operands, stride, padding, dilation, groups)
 
 
 def _convolution_backward(

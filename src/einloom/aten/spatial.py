@@ -128,7 +128,7 @@ def _miopen(
     benchmark: bool,
     deterministic: bool,
 ) -> Tensor:
-    return conv.convolution(weight.ndim - 2, self, weight, bias, stride, padding, dilation, groups)
+    return conv.conv(weight.ndim - 2, self, weight, bias, stride, padding, dilation, groups)
 
 
 def _miopen_transpose(
@@ -143,9 +143,7 @@ def _miopen_transpose(
     benchmark: bool,
     deterministic: bool,
 ) -> Tensor:
-    return conv.transposed_convolution(
-        weight.ndim - 2, self, weight, bias, stride, padding, output_padding, groups, dilation
-    )
+    return conv.conv_transpose(weight.ndim - 2, self, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
 CONV: Table = {

@@ -19,7 +19,7 @@ def _check_bias(bias: Tensor | None, channels: int) -> None:
         raise ValueError(f"a bias of shape {operand(bias).shape} does not fit {channels} output channels")
 
 
-def convolution(
+def conv(
     rank: int,
     input: Tensor,
     weight: Tensor,
@@ -58,7 +58,7 @@ def convolution(
     return wrap(graph.reshape(graph.formula(axes, total, dtype), (*batch, w.shape[0], *counts)))
 
 
-def transposed_convolution(
+def conv_transpose(
     rank: int,
     input: Tensor,
     weight: Tensor,
@@ -101,7 +101,5 @@ def transposed_convolution(
     return to(total if bias is None else total + operand(bias).reshape(len(bias), *[1] * rank), dtype)
 
 
-conv1d, conv2d, conv3d = (of_rank(convolution, "conv", rank) for rank in (1, 2, 3))
-conv_transpose1d, conv_transpose2d, conv_transpose3d = (
-    of_rank(transposed_convolution, "conv_transpose", rank) for rank in (1, 2, 3)
-)
+conv1d, conv2d, conv3d = (of_rank(conv, rank) for rank in (1, 2, 3))
+conv_transpose1d, conv_transpose2d, conv_transpose3d = (of_rank(conv_transpose, rank) for rank in (1, 2, 3))

@@ -32,7 +32,7 @@ def dropout(
     return _result(input, random.dropout(input, p, training, generator=generator), inplace)
 
 
-def channel_dropout(rank: int, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+def _dropout(rank: int, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zeroes each channel of each sample with probability `p`, and scales the others to keep the mean."""
     check_probability(p)
     input = operand(input)
@@ -56,4 +56,4 @@ def alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace
     return _result(input, (dropped - p * _SATURATION) * scale, inplace)
 
 
-dropout1d, dropout2d, dropout3d = (of_rank(channel_dropout, "dropout", rank) for rank in (1, 2, 3))
+dropout1d, dropout2d, dropout3d = (of_rank(_dropout, rank) for rank in (1, 2, 3))

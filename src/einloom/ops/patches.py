@@ -68,4 +68,4 @@ def lp_pool(
     return to(where(total == 0, 0, where(total == 0, 1, total) ** (1 / norm_type)), input.dtype)
 
 
-lp_pool1d, lp_pool2d, lp_pool3d = (of_rank(lp_pool, "lp_pool", rank) for rank in (1, 2, 3))
+lp_pool1d, lp_pool2d, lp_pool3d = (of_rank(lp_pool, rank) for rank in (1, 2, 3))

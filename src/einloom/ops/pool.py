@@ -240,15 +240,9 @@ def unpooled(input: Tensor, places: Tensor, sizes: Sequence[int], accumulate: bo
     )
 
 
-max_pool1d, max_pool2d, max_pool3d = (of_rank(max_pool, "max_pool", rank) for rank in (1, 2, 3))
-avg_pool1d, avg_pool2d, avg_pool3d = (of_rank(avg_pool, "avg_pool", rank) for rank in (1, 2, 3))
-adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = (
-    of_rank(adaptive_max_pool, "adaptive_max_pool", rank) for rank in (1, 2, 3)
-)
-adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = (
-    of_rank(adaptive_avg_pool, "adaptive_avg_pool", rank) for rank in (1, 2, 3)
-)
-fractional_max_pool2d, fractional_max_pool3d = (
-    of_rank(fractional_max_pool, "fractional_max_pool", rank) for rank in (2, 3)
-)
-max_unpool1d, max_unpool2d, max_unpool3d = (of_rank(max_unpool, "max_unpool", rank) for rank in (1, 2, 3))
+max_pool1d, max_pool2d, max_pool3d = (of_rank(max_pool, rank) for rank in (1, 2, 3))
+avg_pool1d, avg_pool2d, avg_pool3d = (of_rank(avg_pool, rank) for rank in (1, 2, 3))
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = (of_rank(adaptive_max_pool, rank) for rank in (1, 2, 3))
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = (of_rank(adaptive_avg_pool, rank) for rank in (1, 2, 3))
+fractional_max_pool2d, fractional_max_pool3d = (of_rank(fractional_max_pool, rank) for rank in (2, 3))
+max_unpool1d, max_unpool2d, max_unpool3d = (of_rank(max_unpool, rank) for rank in (1, 2, 3))

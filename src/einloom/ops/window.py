@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from einloom.core.jit import operator
 from einloom.core.ordering import channels_last, follows
@@ -62,9 +62,15 @@ def check_rank(name: str, input: Tensor, rank: int) -> None:
         )
 
 
-def of_rank(function: Callable[..., Any], name: str, rank: int) -> Callable[..., Any]:
-    """The operator `name` for one number of spatial dimensions, from a function whose first argument that is."""
+def _of_rank(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
+    """The operator for one number of spatial dimensions, from a function whose first argument that is."""
     bound = functools.partial(function, rank)
-    bound.__name__ = bound.__qualname__ = f"{name}{rank}d"  # type: ignore[attr-defined]
-    bound.__doc__, bound.__module__ = function.__doc__, function.__module__
+    vars(bound).update(__doc__=function.__doc__, __module__=function.__module__)
+    vars(bound).update(dict.fromkeys(("__name__", "__qualname__"), f"{function.__name__.lstrip('_')}{rank}d"))
     return operator(follows(channels_last)(bound))
+
+
+if TYPE_CHECKING:  # editors see through `partial` to the docstring and the remaining arguments
+    of_rank = functools.partial
+else:
+    of_rank = _of_rank
