@@ -30,7 +30,7 @@ def _loop(reads):
             total.set(total.get() + b.load(place, float32, lanes) if reads else total.get().muladd(0.5, 0.25))
     for n, total in enumerate(totals):
         b.store(data.offset(n * lanes, float32), total.get())
-    (address,), _ = link(f"limit {reads} {CHAINS}", lambda: [b], ["loop"])
+    (address,) = link(f"limit {reads} {CHAINS}", lambda: [b], ["loop"])
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)(address)
 
 

@@ -1,7 +1,9 @@
 """A compiled function is traced rarely, and is never stale."""
 
 import dataclasses
+import gc
 import math
+import sys
 import types
 from collections import namedtuple
 
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 
 import einloom as el
+from einloom.core.script import MISS
 
 FACTOR = 2
 SETTINGS = {"shift": [0.0]}
@@ -197,3 +200,61 @@ def test_a_long_graph_compiles_without_recursion():
 
     value, gradient = el.jit(el.value_and_grad(chain))(ONE)
     assert (value.item(), gradient.tolist()) == (3002, [1, 1])
+
+
+Pair = namedtuple("Pair", "first second")
+
+
+def test_calls_that_differ_in_any_way_have_different_versions():
+    x = np.arange(6, dtype=np.float32)
+    frozen, deep = x.copy(), ONE
+    frozen.flags.writeable = False
+    for _ in range(30):
+        deep = [deep]
+    values = [
+        1,
+        True,
+        1.0,
+        "1",
+        None,
+        1 << 70,
+        el.int8,
+        (1,),
+        [1],
+        ((1,),),
+        ("a", 1),
+        {"a": 1},
+        Pair(1, 1),
+        (1, 1),
+        deep,
+    ]
+    values += [x, x[::2], x.reshape(2, 3), x.view(np.int32), frozen, el.nn.Parameter(el.tensor(x)), [deep]]
+    calls = [((value,), {}) for value in values] + [((), {"a": 1}), ((), {"b": 1}), (("a", 1), {}), ((), {})]
+    traces = []
+    function = el.jit(lambda *args, **kwargs: traces.append(None))
+    for args, kwargs in calls * 2:
+        function(*args, **kwargs)
+    assert len(traces) == len(calls)
+
+
+def test_a_warm_call_keeps_no_reference_even_if_it_fails():
+    x, y, number = np.ones(3, np.float32), el.nn.Parameter(el.ones(3)), 10**30
+    function, bad = el.jit(lambda items, k: items[0] + items[1][0] * k), np.ones(3, np.complex64)
+
+    def counts():
+        for _ in range(20):
+            assert function([x, (y, number, "text")], k=2.0).tolist() == [3, 3, 3]
+            for args, kwargs in ((([x, (y, bad)],), {"k": 2.0}), (([x, (y,)],), {"k": bad})):
+                with pytest.raises(TypeError, match="complex64"):
+                    function(*args, **kwargs)
+        gc.collect()
+        return [sys.getrefcount(each) for each in (x, y, y._layout, number, bad, MISS)]
+
+    assert counts() == counts()
+
+
+def test_a_list_that_contains_itself_raises():
+    items = []
+    items.append(items)
+    with pytest.raises(RecursionError):
+        el.jit(len)(items)

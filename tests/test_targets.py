@@ -13,7 +13,7 @@ from einloom.compiler.lower.nest import lower
 from einloom.compiler.target import Target
 from einloom.core.dispatch import Dispatcher
 from einloom.core.explain import KernelReport
-from einloom.runtime import routines, runner
+from einloom.runtime import builtin, routines
 from einloom.runtime.executable import load
 
 ARM = Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
@@ -67,4 +67,4 @@ def test_sparse_kernels_compile(monkeypatch):
 
 
 def test_the_runner_and_the_thread_pool_compile():
-    assert_compiles(print_module(runner.functions(), ARM))
+    assert_compiles(print_module(builtin.functions(), ARM))

@@ -3,43 +3,25 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from einloom.core import tree
-from einloom.core.convert import is_array, operand
 from einloom.core.guards import Watch, rebinding
-from einloom.core.kind import Kind
-from einloom.core.layout import MemoryFormat
+from einloom.core.keys import UNTRACEABLE, keys_for
 from einloom.core.script import MISS, Number
-from einloom.core.tensor import OPEN, Tensor, TraceError, Weight, from_array
+from einloom.core.tensor import Tensor, TraceError, active
 from einloom.core.trace import Trace
 from einloom.core.version import Recording
-from einloom.ir.dtype import DType
 
 MAX_KINDS = 1024  # of call for each function; past it the oldest goes
 MAX_VERSIONS = 32  # for each kind of call
 LOGGED_VERSION = 16
 
 Version = Callable[..., Any]
-_STATIC = {int, bool, str, type(None), DType, MemoryFormat, type(...)}
-
-
-class Untraceable(Exception):
-    """The call has an argument that no key can describe."""
-
-
-class _Identity:
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
+Handler = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Dispatcher:
@@ -49,69 +31,40 @@ class Dispatcher:
     """
 
     def __init__(self, function: Callable[..., Any], guarded: bool, integers: bool = False) -> None:
-        self.function, self.guarded, self.integers = function, guarded, integers
+        self.function, self.keys = function, keys_for(guarded, integers)
         self.versions: dict[Any, tuple[Version, ...]] = {}
         self.traced = 0
         self.last: tuple[Any, Watch | None] = (None, None)
 
-    def describe(self, value: Any, leaves: list[Any]) -> Any:
-        """The part of the key for one argument. Its run-time values join `leaves`."""
-        kind = type(value)
-        if kind in _STATIC and (kind is not int or not self.integers):
-            return kind, value
-        if kind is tuple or kind is list:
-            return (kind, *[self.describe(child, leaves) for child in value])
-        if isinstance(value, Tensor):
-            if value._layout is OPEN:
-                if not self.guarded:
-                    raise Untraceable
-                return _Identity(value)
-            leaves.append(value)
-            return (Weight, value._layout) if isinstance(value, Weight) else value._layout
-        if kind is float or (kind is int and self.integers and -(1 << 63) <= value < 1 << 63):
-            leaves.append(value)
-            return kind
-        if kind is np.ndarray:
-            leaves.append(from_array(value))
-            return leaves[-1]._layout
-        if isinstance(value, Kind) and not self.guarded:
-            raise Untraceable
-        if found := tree.branches(value):
-            return (kind, found[0], *[self.describe(child, leaves) for child in found[1]])
-        if isinstance(value, np.generic):
-            return self.describe(value.item(), leaves)
-        if is_array(value):
-            return self.describe(operand(value), leaves)
-        if callable(value) and not self.guarded and not isinstance(value, type):
-            raise Untraceable
-        return (kind, value) if isinstance(value, Hashable) else _Identity(value)
+    def entry(self, cold: Handler) -> Callable[..., Any]:
+        """A function that runs the version for its arguments. If none applies, `cold(args, kwargs)` has the call."""
+        keys, versions = self.keys, self.versions
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = keys.recall(versions, args, kwargs)
+            return cold(args, kwargs) if result is MISS else result
+
+        return call
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        leaves: list[Any] = []
-        describe = self.describe
-        parts: list[Any] = []
-        for arg in args:
-            if type(arg) is Tensor and arg._array is not None:
-                leaves.append(arg)
-                parts.append(arg._layout)
-            else:
-                parts.append(describe(arg, leaves))
-        if kwargs:
-            for name, arg in kwargs.items():
-                parts += name, describe(arg, leaves)
-        key = tuple(parts)
-        for version in self.versions.get(key, ()):
-            result = version(*leaves)
-            if result is not MISS:
-                return result
+        result = self.keys.recall(self.versions, args, kwargs)
+        return self.compile_and_run(args, kwargs) if result is MISS else result
 
+    def compile_and_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Adds a version for a call, and runs it. It gives MISS under a trace, or if no key describes the call."""
+        if active.get():
+            return MISS
+        leaves: list[Any] = []
+        key = self.keys.key(args, kwargs, leaves)
+        if any(leaf is UNTRACEABLE for leaf in leaves):
+            return MISS
         recording, watch = self.record(args, kwargs)
         version = recording.compile(watch.conditions(recording.trace) if watch else [])
         self.versions[key] = (version, *self.versions.get(key, ())[: MAX_VERSIONS - 1])
         if len(self.versions) > MAX_KINDS:
             self.versions.pop(next(iter(self.versions.copy())), None)
         if watch:
-            self.count_version(key, watch, [*range(len(args)), *(name for name in kwargs for _ in "kv")])
+            self.count_version(key, watch, [*range(len(args)), *kwargs])
         result = version(*leaves)
         if result is MISS:
             raise TraceError("the Python state that this function reads changed while it was being compiled")
@@ -137,7 +90,7 @@ class Dispatcher:
 
         def stand_in(value: Any) -> Any:
             found: list[Any] = []
-            self.describe(value, found)
+            self.keys.part(value, found)
             if not found:
                 static.append(value)
                 return value.item() if isinstance(value, np.generic) else value
@@ -147,7 +100,7 @@ class Dispatcher:
             return proxies[-1]
 
         args, kwargs = given = tree.map_leaves(stand_in, (args, kwargs))
-        passed, before = tree.leaves(given), Watch(static) if self.guarded else None
+        passed, before = tree.leaves(given), Watch(static) if self.keys.guarded else None
         with trace.recording():
             result = self.function(*args, **kwargs)
         if before is None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from einloom.core import names, opened, tree
 from einloom.core.convert import from_dlpack, is_array, operand
-from einloom.core.dispatch import Dispatcher, Untraceable
+from einloom.core.dispatch import Dispatcher
 from einloom.core.eager import tracing
 from einloom.core.formula import store_result
 from einloom.core.kind import assigned, first_among, is_kind
@@ -23,6 +24,8 @@ from einloom.runtime.cuda.memory import allocator_on
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_OPERANDS = (Tensor, int, float, np.generic, list, tuple)
+_NO_KEYWORDS: dict[str, Any] = {}
 
 
 def _as_tensors(value: Any) -> Any:
@@ -44,18 +47,16 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
     """
     if not callable(function):
         raise TypeError(f"jit takes a function, not {type(function).__name__}")
-    dispatch = Dispatcher(function, guarded=True).__call__
-    is_tracing = active.get
+    dispatcher = Dispatcher(function, guarded=True)
 
-    @functools.wraps(function, updated=())
-    def compiled(*args: P.args, **kwargs: P.kwargs) -> R:
-        if is_tracing() is None:
-            return dispatch(args, kwargs)
+    def cold(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if active.get() is None:
+            return dispatcher.compile_and_run(args, kwargs)
         if any(is_array(leaf) and not isinstance(leaf, Tensor) for leaf in tree.leaves((args, kwargs))):
             args, kwargs = tree.map_leaves(_as_tensors, (args, kwargs))
         return function(*args, **kwargs)
 
-    return compiled
+    return functools.update_wrapper(dispatcher.entry(cold), function, updated=())
 
 
 def _is_blank(out: Any) -> bool:
@@ -87,18 +88,14 @@ def _operator(formula: Callable[..., R], pointwise: bool) -> Callable[..., R]:
         return result if out is None else store_result(out, result)
 
     dispatcher = Dispatcher(traced, guarded=False, integers=pointwise)
-    dispatch, versions, is_tracing = dispatcher.__call__, dispatcher.versions, active.get
+    keys, versions = dispatcher.keys, dispatcher.versions
 
-    def general(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_tracing() is None:
-            if kwargs.get("out") is not None and (
-                is_kind(kwargs["out"]) or any(map(_is_blank, tree.leaves(kwargs["out"])))
-            ):
-                return written(kwargs["out"], general(args, kwargs | {"out": None}))
-            try:
-                return dispatch(args, kwargs)
-            except Untraceable:
-                pass
+    def cold(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        out = kwargs.get("out")
+        if out is not None and active.get() is None and (is_kind(out) or any(map(_is_blank, tree.leaves(out)))):
+            return written(out, call(*args, **kwargs | {"out": None}))
+        if (result := dispatcher.compile_and_run(args, kwargs)) is not MISS:
+            return result
         if (kind := first_among(is_kind, args, kwargs)) is not None:
             return kind.apply(call, *args, **kwargs)
         if "out" in kwargs:
@@ -106,35 +103,18 @@ def _operator(formula: Callable[..., R], pointwise: bool) -> Callable[..., R]:
         args, kwargs = tree.map_leaves(_as_tensors, (args, kwargs))
         tensors = [leaf for leaf in tree.leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         if pointwise and tensors and all(tensor._layout is OPEN for tensor in tensors):
-            return opened.derived(tensors, lambda: general(args, kwargs))
+            return opened.derived(tensors, lambda: call(*args, **kwargs))
         with tracing():
             return traced(*args, **kwargs)
 
-    @functools.wraps(formula)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if is_tracing() is None and "out" not in kwargs:
-            try:
-                return dispatch(args, kwargs)
-            except Untraceable:
-                pass
-        return general(args, kwargs)
-
     def binary(a: Tensor, b: Any) -> Any:
-        """The same call, with the least possible overhead for Python's operators."""
-        if is_tracing() is None:
-            try:
-                if type(b) is float:
-                    result = versions[a._layout, float][0](a, b)
-                else:
-                    result = versions[a._layout, b._layout][0](a, b)
-                if result is not MISS:
-                    return result
-            except (KeyError, AttributeError):
-                pass
-        if isinstance(b, Tensor | int | float | np.generic | list | tuple) or is_array(b):
-            return general((a, b), {})
-        return NotImplemented
+        """The same call as one of Python's operators, which leaves an operand of unknown type to its own method."""
+        result = keys.recall(versions, (a, b), _NO_KEYWORDS)
+        if result is not MISS:
+            return result
+        return cold((a, b), {}) if isinstance(b, _OPERANDS) or is_array(b) else NotImplemented
 
+    call = functools.update_wrapper(dispatcher.entry(cold), formula)
     vars(call).update(binary=binary, is_pointwise=pointwise)
     return call
 
@@ -151,18 +131,15 @@ def pointwise_operator(formula: Callable[..., R]) -> Callable[..., R]:
 
 def shortcut(function: Callable[P, R]) -> Callable[P, R]:
     """For plain Python around one operator: a warm eager call skips that Python, and runs the operator's plan."""
-    dispatch, is_tracing = Dispatcher(function, guarded=False).__call__, active.get
+    dispatcher = Dispatcher(function, guarded=False)
 
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if is_tracing() is None and "out" not in kwargs:
-            try:
-                return dispatch(args, kwargs)
-            except (Untraceable, TraceError):  # such as a size that is a tensor
-                pass
+    def cold(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with suppress(TraceError):  # such as a size that is a tensor
+            if "out" not in kwargs and (result := dispatcher.compile_and_run(args, kwargs)) is not MISS:
+                return result
         return function(*args, **kwargs)
 
-    return call
+    return functools.update_wrapper(dispatcher.entry(cold), function)
 
 
 def eager_operator(function: Callable[..., R]) -> Callable[..., R]:

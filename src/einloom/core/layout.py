@@ -99,6 +99,7 @@ class MemoryFormat(Enum):
     """An order for the dimensions of a new tensor in memory."""
 
     contiguous_format, preserve_format, channels_last, channels_last_3d = range(1, 5)
+    __hash__ = object.__hash__  # it is in the keys of warm calls, and `Enum` hashes in Python
 
     def order(self, like: Layout) -> list[int]:
         """The dimensions, outermost first."""

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+Form = tuple[tuple[int, ...], np.dtype[Any]]
 
 POOLED_BYTES = 16 << 10  # smaller blocks come from NumPy, which is quicker
 MAX_BYTES = 1 << 30  # the pool forgets its oldest blocks past this total, or past this many of one size
@@ -21,6 +22,7 @@ MAX_BLOCKS = 32
 class Block(np.ndarray[Any, Any]):
     """Pooled memory. `copies` are packed copies of it, which are right only while einloom sees every write."""
 
+    __slots__ = ("copies", "is_shared")
     is_shared: bool
     copies: dict[Any, Array]
 
@@ -46,30 +48,55 @@ def shared(array: Array) -> Array:
     return array
 
 
-# By size, oldest first: blocks with the offset that aligns them. Every array over a block refers to it, so its
-# reference count tells whether it is free. A thread that is looking at one holds a reference too, so none needs a lock.
-_pool: dict[int, list[tuple[Block, int]]] = {}
-_FREE = max(getrefcount(block) for block, _ in [(np.empty(0), 0)])  # the count that `_pooled` sees for a free block
+class _Slot:
+    """A block in the pool, with the last array that was made over it, from the offset `start` that aligns it.
+
+    Every other array over the block refers to that one, so its reference count tells whether the block is free.
+    A thread that is looking at it holds a reference too, so none needs a lock.
+    """
+
+    __slots__ = ("array", "block", "form", "start")
+
+    def __init__(self, size: int, form: Form) -> None:
+        self.block = Block(size + 64, np.uint8)
+        self.start = -self.block.ctypes.data % 64
+        self.renew(form)
+
+    def renew(self, form: Form) -> Array:
+        self.block.is_shared, self.block.copies, self.form = False, {}, form
+        self.array = array = np.ndarray(*form, self.block, self.start)
+        return array
 
 
-def _pooled(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
-    for block, start in _pool.get(size, ()):
-        if getrefcount(block) == _FREE:
-            block.is_shared, block.copies = False, {}
-            return np.ndarray(shape, dtype, block, start)
+def _free_count() -> int:
+    """The reference count that `_pooled` sees for a free block's array."""
+    slot = _Slot(0, ((0,), np.dtype(np.uint8)))
+    array = slot.array
+    return getrefcount(array)
+
+
+_FREE = _free_count()
+_pool: dict[int, list[_Slot]] = {}  # by size, oldest first
+
+
+def _pooled(form: Form, size: int) -> Array:
+    for slot in _pool.get(size, ()):
+        array = slot.array
+        if getrefcount(array) == _FREE and slot.array is array:  # or else another thread has just taken the block
+            block = slot.block
+            return array if slot.form == form and not (block.is_shared or block.copies) else slot.renew(form)
     peers = _pool.pop(size, [])[1 - MAX_BLOCKS :]
     room = MAX_BYTES - size
     peers = peers[max(len(peers) - room // size, 0) :]
     room -= size * len(peers)
-    for other, blocks in reversed(list(_pool.items())):
-        room -= other * len(blocks)
+    for other, slots in reversed(list(_pool.items())):
+        room -= other * len(slots)
         if room < 0:
             _pool.pop(other, None)
-    block = Block(size + 64, np.uint8)
-    block.is_shared, block.copies = False, {}
-    start = -block.ctypes.data % 64
-    _pool[size] = [*peers, (block, start)] * (size <= MAX_BYTES)
-    return np.ndarray(shape, dtype, block, start)
+    slot = _Slot(size, form)
+    array = slot.array
+    _pool[size] = [*peers, slot] * (size <= MAX_BYTES)
+    return array
 
 
 def allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array]:
@@ -80,4 +107,4 @@ def allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Arra
     if size >= 1 << 62:
         raise MemoryError(f"cannot allocate {size} bytes for a tensor of shape {shape}")
     unit = 1 << (size.bit_length() - 4)  # nearby sizes share blocks, at a cost of an eighth
-    return partial(_pooled, shape, dtype, -(-size // unit) * unit)
+    return partial(_pooled, (shape, dtype), -(-size // unit) * unit)

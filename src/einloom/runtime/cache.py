@@ -132,12 +132,12 @@ def _library(key: str, build: Callable[[], Sequence[Builder]], symbols: Sequence
     return linker.link(_jit(), f"library{next(_names)}"), loaded
 
 
-def link(key: str, build: Callable[[], Sequence[Builder]], symbols: Sequence[str]) -> tuple[list[int], bool]:
-    """The addresses of `symbols` in the functions that `build` writes, and whether they came from disk."""
+def link(key: str, build: Callable[[], Sequence[Builder]], symbols: Sequence[str]) -> list[int]:
+    """The addresses of `symbols` in the functions that `build` writes."""
     with compiling:
-        library, loaded = _library(key, build, symbols)
+        library, _ = _library(key, build, symbols)
         library.detach()  # never unloaded: a worker may still be inside it when the interpreter exits
-        return [library[symbol] for symbol in symbols], loaded
+        return [library[symbol] for symbol in symbols]
 
 
 def machine_code(kernel: Kernel) -> MachineCode:

@@ -14,15 +14,11 @@ from einloom.ir import order
 from einloom.ir.graph import Node
 from einloom.runtime import runner, sorting, threads
 from einloom.runtime.buffers import POOLED_BYTES, Array, allocator
+from einloom.runtime.builtin import builtin
 from einloom.runtime.cache import machine_code
 
 STACK_BYTES = 48 << 10  # a smaller workspace lives on the native stack
 GIL_CYCLES = 400_000  # a shorter plan keeps the GIL, since getting it back can take longer than the plan
-_METH_FASTCALL = 0x80
-
-_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
-    ("PyCFunction_NewEx", ctypes.pythonapi)
-)
 
 
 class Argument(NamedTuple):
@@ -34,17 +30,6 @@ class Argument(NamedTuple):
     flags: int = 0
 
 
-class _MethodDef(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_char_p), ("run", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
-
-
-@cache
-def _method() -> _MethodDef:
-    method = _MethodDef(b"run_plan", threads.native_functions()[0], _METH_FASTCALL, None)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(method))  # builtins point to it until the interpreter's last moment
-    return method
-
-
 def _call_host(step: HostCall, first: int, bases: int) -> None:
     def array(node: Node, place: Place) -> Array:
         start = ctypes.c_size_t.from_address(bases + 8 * (first + place.base)).value + place.offset
@@ -54,12 +39,6 @@ def _call_host(step: HostCall, first: int, bases: int) -> None:
     function = step.node.function
     function = partial(sorting.run, function) if function in (order.sort, order.argsort) else function
     function(array(step.node.operand, step.operand), array(step.node, step.result), *step.node.options)
-
-
-class _Encoded(np.ndarray[Any, Any]):
-    """An encoded plan, which keeps alive the functions that it points to."""
-
-    functions: list[Any]
 
 
 class _Encoder:
@@ -140,9 +119,7 @@ def load(plan: Plan, inputs: Sequence[Argument]) -> Callable[..., Any]:
         plan.cycles > GIL_CYCLES,
     )
     records = [word for argument in (*inputs, *[Argument()] * plan.results) for word in argument]
-    encoded = np.array([*header, *records, *encoder.words, runner.STOP], np.int64).view(_Encoded)
-    encoded.functions = encoder.functions
-    run = _new_builtin(ctypes.addressof(_method()), encoded, None)
+    run = builtin("run", [*header, *records, *encoder.words, runner.STOP], encoder.functions)
     if on_stack:
         return run
 

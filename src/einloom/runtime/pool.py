@@ -9,8 +9,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from einloom.ir.dtype import DType, bool_, int32, int64, uint8
-from einloom.ir.loops import POINTER, Builder, Cells, Value
+from einloom.ir.dtype import bool_, int32, int64, uint8
+from einloom.ir.loops import POINTER, Builder, Value
+from einloom.runtime.cpython import Words, call
 
 MAX_THREADS = 256
 SPINS = 1 << 15  # about a millisecond
@@ -28,21 +29,8 @@ IDLE, POSTED, RUNNING, PARKED = range(4)
 THREAD_STATE, UNPOLLED, INTERRUPTED, CALL_WORDS = range(4)
 
 
-class Words(Cells):
-    """An array of 64-bit words that threads share."""
-
-    def address(self, place: Value | int) -> Value:
-        return self[place].cast(POINTER)
-
-    def atomic(self, op: str, place: int, *operands: Value | int) -> Value:
-        return self.builder.effect("atomic", [self.at(place), *map(self.builder.value, operands)], int64, 1, op)
-
-    def seat(self, thread: Value) -> Words:
-        return Words(self.at((thread + 1) * SEAT_WORDS))
-
-
-def call(builder: Builder, name: str, *arguments: Value, result: DType | None = None) -> Value:
-    return builder.effect("call", arguments, result or bool_, 1 if result else 0, name)
+def _seat(pool: Words, thread: Value) -> Words:
+    return Words(pool.at((thread + 1) * SEAT_WORDS))
 
 
 def _run_task(builder: Builder, kernel: Value, *arguments: Any) -> None:
@@ -70,7 +58,7 @@ def _drain() -> Builder:
     kernel, bases, arguments = map(pool.address, (KERNEL, BASES, ARGUMENTS))
     previous = b.var(b.const(-1))
     with b.loop(thread, thread + team) as turn:
-        seat = pool.seat((turn.counter >= team).where(turn.counter - team, turn.counter))
+        seat = _seat(pool, (turn.counter >= team).where(turn.counter - team, turn.counter))
         end = seat[END]
         with b.when(seat.atomic("read", NEXT) < end), b.repeat() as tasks:
             task = seat.atomic("add", NEXT, 1)
@@ -80,7 +68,7 @@ def _drain() -> Builder:
                 with b.when(thread.eq(0)):
                     call(b, "poll", state.pointer, cycles)
                     with b.when(state[INTERRUPTED].ne(0)), b.loop(0, team) as other:
-                        pool.seat(other.counter).atomic("add", NEXT, 1 << 40)
+                        _seat(pool, other.counter).atomic("add", NEXT, 1 << 40)
             tasks.again = task + 1 < end
     return b
 
@@ -119,16 +107,16 @@ def _launch() -> Builder:
         for place, value in zip(range(KERNEL, TEAM + 1), (kernel, bases, arguments, scratch, scratch_bytes, team)):
             pool[place] = value
         with b.loop(0, team) as thread:
-            seat = pool.seat(thread.counter)
+            seat = _seat(pool, thread.counter)
             seat[NEXT] = (tasks * thread.counter).apply("quotient", team)
             seat[END] = (tasks * (thread.counter + 1)).apply("quotient", team)
         with b.loop(1, team) as thread:
-            seat = pool.seat(thread.counter)
+            seat = _seat(pool, thread.counter)
             with b.when(seat.atomic("xchg", STATE, POSTED).eq(PARKED)):
                 call(b, "PyThread_release_lock", seat.address(LOCK))
         call(b, "drain", pool.pointer, b.const(0), state.pointer, cycles)
         with b.loop(1, team) as thread:
-            seat = pool.seat(thread.counter)
+            seat = _seat(pool, thread.counter)
             with b.when(seat.atomic("swap_if", STATE, POSTED, IDLE).eq(RUNNING)), b.repeat() as waiting:
                 b.effect("relax", [])
                 waiting.again = seat.atomic("read", STATE).eq(RUNNING)

@@ -1,15 +1,15 @@
 """The one native function that executes any plan, and the encoding of plans that it reads.
 
-It is a CPython builtin, so a call costs tens of nanoseconds. Its `self` is the encoded plan, and its arguments
-are the inputs, the results and, for a large plan, a workspace. It returns None, or a status as an integer.
+It is a builtin. Its `self` is the encoded plan, and its arguments are the inputs, the results and, for a large plan,
+a workspace. It returns None, or a status.
 """
 
 from __future__ import annotations
 
 from einloom.ir.dtype import float64, int32, int64, uint8
 from einloom.ir.loops import POINTER, Builder, Value, Var
-from einloom.runtime import pool
-from einloom.runtime.pool import Words, call
+from einloom.runtime import cpython, pool
+from einloom.runtime.cpython import Words, call, fastcall, new_reference, release
 
 # An encoded plan: this header, a record for each argument, then the steps.
 POOL, ARRAY_TYPE, BASE_COUNT, ARENA, SCRATCH, ON_STACK, RELEASES_GIL, HEADER_WORDS = range(8)
@@ -24,9 +24,6 @@ STOP, LAUNCH, CHECK, POINT, COUNT, REPEAT, HOST = range(7)
 # Statuses. A failed check is a tuple of its number and its word.
 OVERLAP, NOT_AN_ARRAY = 1, 2
 
-# Words of a CPython object and of a NumPy array.
-_TYPE, _DATA, _DIMENSIONS = 1, 2, 4
-
 
 def _read_arguments(b: Builder, plan: Words, objects: Words, count: Value, bases: Words, status: Var) -> None:
     numbers = Words(b.effect("stack", [count * 8], POINTER))
@@ -35,10 +32,10 @@ def _read_arguments(b: Builder, plan: Words, objects: Words, count: Value, bases
         record, argument = Words(plan.at(place * RECORD_WORDS + HEADER_WORDS)), objects.address(place)
         bases[place] = numbers.at(place)
         with b.when(record[KIND].eq(ARRAY)):
-            is_array = Words(argument)[_TYPE].eq(plan[ARRAY_TYPE])
+            is_array = Words(argument)[cpython.TYPE].eq(plan[ARRAY_TYPE])
             status.set(is_array.where(status.get(), NOT_AN_ARRAY))
             with b.when(is_array):
-                bases[place] = Words(argument)[_DATA] + record[SHIFT]
+                bases[place] = Words(argument)[cpython.DATA] + record[SHIFT]
         with b.when(record[KIND].eq(FLOAT)):
             numbers[place] = call(b, "PyFloat_AsDouble", argument, result=float64).bitcast(int64)
         with b.when(record[KIND].eq(INTEGER)):
@@ -87,16 +84,14 @@ def _execute(
             argument = call(b, "PyLong_FromVoidPtr", bases.pointer, result=POINTER)
             returned = call(b, "PyObject_CallOneArg", step.address(1), argument, result=POINTER)
             state[pool.INTERRUPTED] = returned.cast(int64).eq(0)
-            for reference in (argument, returned):
-                call(b, "Py_DecRef", reference)
+            release(argument, returned)
             call(b, "PyGILState_Release", held)
             position.set(step.at(2))
         steps.again = op.ne(STOP) & failed.get().eq(0) & state[pool.INTERRUPTED].eq(0)
 
 
-def _run() -> Builder:
-    b = Builder("run", [POINTER, POINTER, int64])
-    plan, objects, given = Words(Words(b.parameters[0]).address(_DATA)), Words(b.parameters[1]), b.parameters[2]
+def function() -> Builder:
+    b, plan, objects, given = fastcall("run")
     on_stack = plan[ON_STACK].ne(0)
     count = on_stack.where(given, given - 1)
     bases = Words(b.effect("stack", [plan[BASE_COUNT] * 8], POINTER))
@@ -112,9 +107,9 @@ def _run() -> Builder:
     threads = b.var(Words(plan.address(POOL))[pool.THREADS])
     with b.when(~on_stack):
         workspace = Words(objects.address(count))
-        arena.set(workspace.address(_DATA))
+        arena.set(workspace.address(cpython.DATA))
         with b.when(plan[SCRATCH] > 0):  # the thread count may have grown since the workspace was sized
-            room = (Words(workspace.address(_DIMENSIONS))[0] - plan[ARENA]).apply("quotient", plan[SCRATCH])
+            room = (Words(workspace.address(cpython.DIMENSIONS))[0] - plan[ARENA]).apply("quotient", plan[SCRATCH])
             threads.set(threads.get().minimum(room))
     with b.when(on_stack & (plan[SCRATCH] > 0)):
         threads.set(1)
@@ -140,11 +135,6 @@ def _run() -> Builder:
             call(b, "PyTuple_SetItem", pair, b.const(place), item, result=int32)
         result.set(pair)
     with b.when(status.get().eq(0) & failed.get().eq(0) & state[pool.INTERRUPTED].eq(0)):
-        result.set(b.symbol("_Py_NoneStruct"))
-        call(b, "Py_IncRef", result.get())
+        result.set(new_reference(b.symbol("_Py_NoneStruct")))
     b.result = result.get()
     return b
-
-
-def functions() -> list[Builder]:
-    return [*pool.functions(), _run()]

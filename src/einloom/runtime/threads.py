@@ -8,14 +8,13 @@ import operator
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from einloom.codegen.lock import compiling
-from einloom.runtime import pool, runner
-from einloom.runtime.cache import link
+from einloom.runtime import pool
+from einloom.runtime.builtin import addresses
 
 _malloc = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(("PyMem_RawCalloc", ctypes.pythonapi))
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
@@ -53,13 +52,6 @@ wanted = available_cpus()
 _in_use = False
 
 
-@cache
-def native_functions() -> tuple[int, int]:
-    """The addresses of the plan runner and of the workers' loop."""
-    (run, worker), _ = link("runner", runner.functions, ["run", "worker"])
-    return run, worker
-
-
 def start_workers() -> None:
     global _in_use
     with compiling:
@@ -69,7 +61,7 @@ def start_workers() -> None:
             lock = _new_lock()
             _acquire(lock, 0)
             seat[[pool.STATE, pool.LOCK, pool.POOL, pool.NUMBER]] = pool.IDLE, lock, POOL_ADDRESS, number
-            if _start(native_functions()[1], seat.ctypes.data) == -1:
+            if _start(addresses()["worker"], seat.ctypes.data) == -1:
                 break  # the system allows no more threads, and results do not depend on their number
             _pool[pool.WORKERS] = number
         _pool[pool.THREADS] = min(wanted, _pool[pool.WORKERS] + 1)
