@@ -1,7 +1,9 @@
 """A program writes what it was told to write, when it may, and nothing else."""
 
+import ctypes
 import mmap
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -208,3 +210,46 @@ def test_a_field_that_a_scan_writes_leaves_its_neighbours_whole(kind):
     el.jit(lambda places: el.scan(step, 0.0, places))(el.tensor([3, 200]))
     assert np.flatnonzero(records["flag"]).tolist() == [3, 200]
     np.testing.assert_array_equal(records["other"], wanted)
+
+
+def _two_views_of_one_memory(x):
+    """The second view arrives after the first was written, and lies within its span."""
+    first, second = x[::2], x[2:4]
+    return lambda: (first.add_(1), second.sum())
+
+
+def _repeated(write, times=1):
+    return lambda: el.scan(lambda carry, _: (carry, write()), 0.0, length=times)
+
+
+PARTIAL_WRITES = {  # each adds 1 to the even rows
+    "a view in a scan": lambda x: _repeated(partial(x[::2].add_, 1)),
+    "a view made in a scan": lambda x: _repeated(lambda: x[::2].add_(0.5), 2),
+    "nested scans": lambda x: _repeated(_repeated(lambda: x[::2].add_(0.25), 2), 2),
+    "a row at each step": lambda x: lambda: el.scan(lambda c, row: (c, x[row].add_(1)), 0.0, el.arange(0, 6, 2)),
+    "part of a mapped row": lambda x: lambda: el.vmap(lambda column: column[::2].add_(1), 1)(x),
+    "a scan under vmap": lambda x: lambda: el.vmap(lambda column: _repeated(lambda: column[::2].add_(1))(), 1)(x),
+    "two views": _two_views_of_one_memory,
+}
+
+
+@both_ways
+@pytest.mark.parametrize("name", PARTIAL_WRITES)
+def test_a_write_under_a_transform_touches_only_its_own_elements(name, wrap):
+    """The odd rows are pages without permission to write, so even a write of their own values would crash."""
+    rows = np.frombuffer(mmap.mmap(-1, 6 * mmap.PAGESIZE), np.float32).reshape(6, -1)
+    rows[...] = wanted = np.arange(rows.size).reshape(rows.shape)
+    for row in rows[1::2]:
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(row.ctypes.data), mmap.PAGESIZE, mmap.PROT_READ) == 0
+    wrap(PARTIAL_WRITES[name](el.asarray(rows)))()
+    wanted[::2] += 1
+    np.testing.assert_array_equal(rows, wanted)
+
+
+def test_a_gradient_passes_through_part_of_an_argument_that_a_scan_writes():
+    def total(weight, x):
+        el.scan(lambda c, row: (c, x[row].mul_(weight)), 0.0, el.tensor([0, 2, 2]))
+        return x.sum()
+
+    x = el.tensor([1.0, 10.0, 100.0])
+    assert el.grad(total)(el.tensor(3.0), x).item() == 1 + 2 * 3 * 100 and x.tolist() == [3, 10, 900]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,13 +12,15 @@ from einloom.core.autodiff import as_node
 from einloom.core.convert import from_dlpack
 from einloom.core.eager import tracing
 from einloom.core.formula import is_number, node, wrap
+from einloom.core.layout import make_layout
 from einloom.core.tensor import TraceError, axis_number
-from einloom.core.trace import Complaint, Trace
+from einloom.core.trace import Cell, Complaint, Trace
+from einloom.core.writes import overwritten, written_mask
 from einloom.ir import expr as ex
 from einloom.ir import graph
-from einloom.ir.dtype import uint64
+from einloom.ir.dtype import bool_, uint64
 from einloom.ir.expr import Expr
-from einloom.ir.graph import Node
+from einloom.ir.graph import Node, Variable
 from einloom.ir.index import make_axes
 from einloom.transforms import scans
 from einloom.transforms.batching import batch, moved_axis
@@ -43,20 +46,37 @@ def _checks_since(trace: Trace, count: int) -> dict[Node, Complaint]:
     return {failure: trace.checks.pop(failure) for failure in list(trace.checks)[count:]}
 
 
+def _length(arrays: list[Node], length: int | None) -> int:
+    if not all(array.shape for array in arrays):
+        raise ValueError("scan runs along axis 0 of `xs`, so none of it may be 0-d")
+    sizes = [array.shape[0] for array in arrays] + ([] if length is None else [length])
+    if (size := _one_size("axis 0 of `xs`, with `length`,", sizes)) < 0:
+        raise ValueError(f"the length of a scan cannot be {size}")
+    return size
+
+
+def _carry_writes(trace: Trace, loop: Loop, touched: dict[Cell, Variable]) -> dict[Cell, Node]:
+    """Makes a state of each older cell that the step writes, and puts the cells back as they were before the step.
+
+    Where the step writes part of the caller's memory, a second state says which part. Those states are returned.
+    """
+    masks = {}
+    for cell, marker in touched.items():
+        if cell.node is not marker:
+            loop.initial[marker], loop.following[marker] = marker.value, graph.reshape(cell.node, marker.shape)
+            is_callers = cell.region or trace.batches  # vmap writes its rows back
+            if is_callers and (mask := written_mask(marker, cell.node)):
+                masks[cell] = state = loop.state(graph.full(marker.shape, False, bool_))
+                loop.following[state] = graph.pointwise(operator.or_, state, mask)
+        cell.node = marker.value
+    return masks
+
+
 def _scan(
     trace: Trace, step: Callable[..., Any], init: Any, xs: Any, reverse: bool, length: int | None
 ) -> tuple[Any, Any]:
     arrays, starts = _nodes(xs), _nodes(init)
-    if not all(array.shape for array in arrays):
-        raise ValueError("scan runs along axis 0 of `xs`, so none of it may be 0-d")
-    loop = Loop(
-        _one_size(
-            "axis 0 of `xs`, with `length`,", [a.shape[0] for a in arrays] + [length or 0] * (length is not None)
-        ),
-        reverse,
-    )
-    if loop.length < 0:
-        raise ValueError(f"the length of a scan cannot be {loop.length}")
+    loop = Loop(_length(arrays, length), reverse)
     states, checks = [loop.state(start) for start in starts], len(trace.checks)
     with trace.scope() as touched:
         given = _refilled(xs, [loop.item(array) for array in arrays])
@@ -76,12 +96,8 @@ def _scan(
     if any(cell.written for cell in items):
         raise TraceError("the step of a scan may not write to its row of `xs`; return the new row as `y`")
 
-    # What the step writes outside itself is carried too, as is the worst outcome of each of its checks.
-    for cell, marker in touched.items():
-        if cell.node is not marker:
-            loop.initial[marker], loop.following[marker] = marker.value, graph.reshape(cell.node, marker.shape)
-        cell.node = marker.value
-    worst = {}
+    masks = _carry_writes(trace, loop, touched)
+    worst = {}  # the worst outcome of each of the step's checks is carried too
     for failure, complaint in _checks_since(trace, checks).items():
         state = loop.state(graph.full((), 0, uint64))
         loop.following[state], worst[state] = graph.pointwise(Expr.maximum, state, failure), complaint
@@ -89,7 +105,11 @@ def _scan(
     if loop.length:
         finals, stacked = scans.close(loop, outputs)
     for cell, marker in touched.items():
-        cell.node = finals.get(marker, cell.node)
+        if cell in masks:
+            whole = make_layout(marker.dtype, marker.shape)
+            cell.node = overwritten(cell.node, whole, 0, finals[marker], finals[masks[cell]])
+        else:
+            cell.node = finals.get(marker, cell.node)
     for state, complaint in worst.items():
         trace.check(finals[state], complaint)
     return _refilled(init, [finals[state] for state in states]), _refilled(result[1], stacked)
@@ -156,20 +176,17 @@ def _vmap(
         trace.check(
             graph.formula((), ex.reduce("max", [axis], [batch([failure], batched, size)[0][[axis.index]]])), complaint
         )
-    for place, value in zip(written, batch(list(written.values()), batched, size)):
-        trace.write(from_dlpack(leaves[place]), moved_axis(value, 0, mapped[place][1]))
-    dims = [
-        dim
-        for leaf, dim in zip(tree.leaves(result), tree.matching(result, out_dims, "`out_dims`", True))
-        if leaf is not None
-    ]
-    return _refilled(
-        result,
-        [
-            moved_axis(each, 0, axis_number(dim, len(each.shape)))
-            for each, dim in zip(batch(outputs, batched, size), dims)
-        ],
-    )
+
+    def stacked(nodes: list[Node], dims: list[int]) -> list[Node]:
+        wholes = batch(nodes, batched, size)
+        return [moved_axis(whole, 0, axis_number(dim, len(whole.shape))) for whole, dim in zip(wholes, dims)]
+
+    for place, value in written.items():
+        mask = written_mask(holes[place], value)
+        parts = [value] if mask is None else [value, mask]
+        trace.write(from_dlpack(leaves[place]), *stacked(parts, [mapped[place][1]] * len(parts)))
+    dims = zip(tree.leaves(result), tree.matching(result, out_dims, "`out_dims`", True))
+    return _refilled(result, stacked(outputs, [dim for leaf, dim in dims if leaf is not None]))
 
 
 def vmap(function: Callable[..., Any], in_dims: Any = 0, out_dims: Any = 0) -> Callable[..., Any]:

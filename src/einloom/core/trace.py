@@ -13,6 +13,7 @@ from typing import Any
 from einloom.core.layout import Layout, address_of, make_layout
 from einloom.core.script import Number, Script
 from einloom.core.tensor import Tensor, TraceError, Weight, active, concrete, make
+from einloom.core.writes import overwritten, written_mask
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import DType, float64, int64, uint64
@@ -66,15 +67,6 @@ def user_line() -> str:
     package = str(Path(__file__).parent.parent)
     frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(package)]
     return f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else "an unknown line"
-
-
-def _overwritten(memory: Node, layout: Layout, offset: Index | int, value: Node) -> Node:
-    axes = make_axes(layout.shape)
-    if layout.is_dense and layout.size == memory.size and layout.size:
-        in_memory_order = axes if layout.is_contiguous else [axes[dim] for dim in layout.order]
-        return graph.formula(in_memory_order, value[indices(axes)], layout.dtype)
-    flat = weighted(indices(axes), layout.strides) + offset
-    return graph.scatter(memory, axes, unravel(flat, memory.shape), value[indices(axes)])
 
 
 class Trace:
@@ -227,8 +219,8 @@ class Trace:
                 graph.formula([axis], whole[[axis.index + shift]], dtype), part.input.shape
             )
             if cell.node is not part.input:
-                value = cell.node[unravel(axis.index, cell.node.shape)]
-                union.node = graph.scatter(union.node, [axis], [axis.index + shift], value)
+                value, mask = graph.reshape(cell.node, part.input.shape), written_mask(part.input, cell.node)
+                union.node = overwritten(union.node, make_layout(dtype, value.shape), shift, value, mask)
             cell.parent = union, shift
             self.regions.remove(cell)
         self.regions.append(union)
@@ -273,17 +265,17 @@ class Trace:
                 self._merge_overlaps(cell)
         return self.locate(tensor)
 
-    def write(self, tensor: Tensor, value: Node) -> None:
-        """Replaces a tensor's elements by those of a node with its shape and dtype."""
+    def write(self, tensor: Tensor, value: Node, mask: Node | None = None) -> None:
+        """Replaces a tensor's elements, or those that `mask` selects, by those of a node with its shape and dtype."""
         cell, offset = self.writable(tensor)
-        cell.node = _overwritten(cell.node, tensor._layout, offset, value)
+        cell.node = overwritten(cell.node, tensor._layout, offset, value, mask)
 
     @contextmanager
     def reading_as(self, tensor: Tensor, value: Node) -> Iterator[None]:
         """Has a tensor read as another node with the same elements. That is not a write."""
         cell, offset = self.locate(tensor)
         before = cell.node
-        cell.node = during = _overwritten(before, tensor._layout, offset, value)
+        cell.node = during = overwritten(before, tensor._layout, offset, value)
         yield
         if cell.node is during:
             cell.node = before
