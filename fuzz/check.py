@@ -29,12 +29,13 @@ def expected(program):
     return reference
 
 
-def _compare(name, found, reference, error):
+def compare(name, found, reference, error):
+    """Raises unless `found` has the reference's dtype, shape and values. With no `error`, they must be exact."""
     plain, wanted = reference.plain[name], as_array(reference.wide[name])
     if (dtype_name(found), found.shape) != (dtype_name(plain), plain.shape):
         raise Mismatch(f"{name} is {found.dtype.name}{list(found.shape)}, not {dtype_name(plain)}{list(plain.shape)}")
     values = found.numpy().astype(wanted.dtype)
-    right = abs(values - wanted) <= MARGIN * (error + reference.rounding(name)) if error else values == wanted
+    right = abs(values - wanted) <= MARGIN * reference.error(name, error) if error else values == wanted
     if not right.all():
         place = tuple(np.argwhere(~right)[0].tolist())
         raise Mismatch(
@@ -59,7 +60,7 @@ def check(program, reference):
         scope.update({name: el.asarray(array) for name, (array, _) in placed.items()})
         exec(code, scope)
         for name in program.observed:
-            _compare(name, scope[name], reference, program.errors[name])
+            compare(name, scope[name], reference, program.errors[name])
         for name, (array, memory) in placed.items():
             array[..., None].view(np.uint8)[...] = POISON
             if memory.tobytes().strip(bytes([POISON])):

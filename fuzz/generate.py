@@ -144,7 +144,8 @@ class Generator:
             need(torch.equal(plain, wide))
             return Memory(self.depth)
         scale = largest(wide)
-        need(scale < MAX_VALUE and self.reference.rounding(name) <= 0.05 * max(scale, 1))
+        need(scale < MAX_VALUE)
+        need(all(self.reference.drift(scope, name) <= 0.05 * max(scale, 1) for scope in self.reference.scopes))
         epsilon = max([x.memory.epsilon for x in self.used], default=0)
         if rounds or epsilon or scale > MAX_EXACT or not torch.equal(wide, wide.round()):
             floats = [x.value.dtype for x in self.used if x.is_float] or [torch.float32]
@@ -170,9 +171,7 @@ class Generator:
         """Adds a line that writes `target`. PyTorch's overlaps are undefined, so it reads copies of the sources."""
         need(target.memory.depth == self.depth and not target.repeats)
         reference = (reference or template).format(*(f"{x}.clone()" for x in sources))
-        saved = [
-            (scope[target.name], scope[target.name].clone()) for scope in (self.reference.plain, self.reference.wide)
-        ]
+        saved = [(scope[target.name], scope[target.name].clone()) for scope in self.reference.scopes]
         try:
             self.run(reference)
             after = self.assess(target.name, False)

@@ -1,4 +1,5 @@
-"""Runs lines in PyTorch twice: in their own dtypes, which gives the conventions, and in float64, for the values."""
+"""Runs lines in PyTorch three times: in their own dtypes for the conventions, in float64 for the values, and with
+float32 in place of float64, to see how much the lines amplify their own rounding."""
 
 import numpy as np
 import torch
@@ -6,6 +7,7 @@ import torch
 FLOATS = ["float32", "float64", "float16", "bfloat16"]
 INTEGERS = ["int64", "int32", "int16", "int8", "uint8"]
 DTYPES = [*FLOATS, *INTEGERS, "bool", "uint32", "uint64"]
+FINER = torch.finfo(torch.float64).eps / torch.finfo(torch.float32).eps
 
 
 def dtype_name(tensor):
@@ -28,11 +30,11 @@ def _scan(step, carry, xs, reverse):
 
 
 class _Library:
-    """PyTorch, with the transforms where einloom has them. In a `wide` one, every floating dtype is float64."""
+    """PyTorch, with the transforms where einloom has them, and with other dtypes under some names."""
 
-    def __init__(self, wide):
+    def __init__(self, **dtypes):
         vars(self).update({name: getattr(torch.func, name) for name in ("grad", "jvp", "vjp", "vmap")}, scan=_scan)
-        vars(self).update(dict.fromkeys(FLOATS * wide, torch.float64))
+        vars(self).update(dtypes)
 
     def __getattr__(self, name):
         return getattr(torch, name)
@@ -40,11 +42,13 @@ class _Library:
 
 class Reference:
     def __init__(self):
-        self.plain, self.wide = ({"el": _Library(wide), "F": torch.nn.functional} for wide in (False, True))
+        libraries = _Library(), _Library(**dict.fromkeys(FLOATS, torch.float64)), _Library(float64=torch.float32)
+        self.scopes = [{"el": library, "F": torch.nn.functional} for library in libraries]
+        self.plain, self.wide, self.narrow = self.scopes
 
     def put(self, name, values):
         exact = values.astype(np.float64) if values.dtype.name in FLOATS else values
-        for scope in (self.plain, self.wide):
+        for scope in self.scopes:
             scope[name] = torch.tensor(exact).to(getattr(scope["el"], values.dtype.name))
 
     def run(self, source):
@@ -55,7 +59,15 @@ class Reference:
         finally:
             torch.set_default_dtype(torch.float32)
         exec(code, self.plain)
+        exec(code, self.narrow)
 
-    def rounding(self, name):
-        """How far PyTorch's own dtypes take a value from the one in float64."""
-        return largest(self.plain[name].double() - self.wide[name].double())
+    def drift(self, scope, name):
+        """How far a scope's dtypes take a value from the one in float64."""
+        return largest(scope[name].double() - self.wide[name].double())
+
+    def error(self, name, usual):
+        """The rounding error to expect in a value, given the `usual` one of a well-conditioned program.
+
+        Nothing is wider than float64 to show its error, but that is float32's in proportion, while both are small.
+        """
+        return max(usual + self.drift(self.plain, name), FINER * self.drift(self.narrow, name))
