@@ -15,6 +15,7 @@ import torch
 from checks import assert_close, script
 from cuda.bindings import driver as bindings
 from emulator import Driver, emulated
+from emulator.ptx import Kernel
 
 import einloom as el
 from einloom.core.convert import _described
@@ -244,6 +245,27 @@ def test_a_bad_index_raises_at_the_next_synchronisation(wait):
         wait()
     el.cuda.synchronize()
     assert x[0, 0] == 5 and x.min() == 1  # the bad write did nothing, and the good one after it happened
+
+
+def test_a_check_that_follows_a_call_to_the_host_still_raises():
+    look_up = el.jit(lambda x: x[x.norm("nuc").long()] + 1)
+    look_up(matrix())
+    with pytest.raises(IndexError, match="index 24"):
+        el.cuda.synchronize()
+
+
+def test_a_copy_into_part_of_the_cpus_memory_leaves_the_rest_alone(watched, monkeypatch):
+    """Another thread changes the other elements while the GPU works."""
+    host, values, launch = np.zeros(6, np.float32), el.arange(3.0, device="cuda"), Kernel.launch
+    monkeypatch.setattr(Kernel, "launch", lambda *arguments: host[1::2].fill(9) or launch(*arguments))
+    el.asarray(host)[::2].copy_(values)
+    assert host.tolist() == [0, 9, 1, 9, 2, 9]
+
+
+def test_part_of_a_tensor_is_written_in_a_scan():
+    x = matrix()
+    el.scan(lambda c, row: (c, x[row, ::2].neg_()), 0.0, el.tensor([2, 0], device="cuda"))
+    assert x.tolist() == [[0, 1, -2, 3], [4, 5, 6, 7], [-8, 9, -10, 11]]
 
 
 def test_a_bad_index_on_the_cpu_raises_at_once():

@@ -14,9 +14,9 @@ from einloom.codegen.nvptx import print_kernel
 from einloom.compiler.gpu.pipeline import ALIGNMENT, make_gpu_plan
 from einloom.compiler.plan import GridLaunch, HostCall, Place, Plan, Repeat
 from einloom.compiler.stage import nbytes
-from einloom.ir.graph import Node
+from einloom.ir.graph import Node, Scatter
 from einloom.runtime import runner
-from einloom.runtime.buffers import allocator
+from einloom.runtime.buffers import Array, allocator
 from einloom.runtime.cache import cached_code
 from einloom.runtime.cuda.driver import STREAM, bindings, call, failure
 from einloom.runtime.cuda.gpu import Complaints, Gpu
@@ -39,12 +39,8 @@ def _function(gpu: Gpu, launch: GridLaunch) -> Any:
 
 def _launch(gpu: Gpu, launch: GridLaunch) -> Step:
     function, start, stream = _function(gpu, launch), bindings().cuLaunchKernel, bindings().CUstream(STREAM)
-    places, blocks, threads, shared = (
-        list(enumerate(launch.pointers)),
-        launch.blocks,
-        launch.kernel.threads,
-        launch.shared,
-    )
+    blocks, threads, shared = launch.blocks, launch.kernel.threads, launch.shared
+    places = list(enumerate(launch.pointers))
     count = len(places) + len(launch.params)
     words = (ctypes.c_uint64 * count)(*[0] * len(places), *launch.params)
     pointers = (ctypes.c_void_p * count)(*[ctypes.addressof(words) + 8 * place for place in range(count)])
@@ -65,7 +61,7 @@ def _host_call(gpu: Gpu, host: HostCall) -> Step:
 
     def step(bases: Sequence[int]) -> None:
         operand, result = (allocator(each.shape, each.dtype.numpy)() for each in (node.operand, node))
-        gpu.download(operand.ctypes.data, bases[host.operand.base] + host.operand.offset, operand.nbytes)
+        gpu.fetch(operand.ctypes.data, bases[host.operand.base] + host.operand.offset, operand.nbytes)
         node.function(operand, result, *node.options)
         gpu.upload(bases[host.result.base] + host.result.offset, result.ctypes.data, result.nbytes)
 
@@ -124,14 +120,15 @@ class Executable:
     ) -> None:
         self.gpu, self.inputs, self.results, self.updates, self.checks = gpu, inputs, results, updates, checks
         self.operands = [*inputs, *results]
-        self.by_value = [each.node for each in inputs if each.on_host and each.node.size == 1]
-        self.by_value = [node for node in self.by_value if node not in updates]
+        single = [each.node for each in inputs if each.on_host and each.node.size == 1]
+        self.by_value = [node for node in single if node not in updates]
         self.readers = [self._reader(each, number < len(inputs)) for number, each in enumerate(self.operands)]
         self.returned = [
             (number, each)
             for number, each in enumerate(self.operands)
             if each.on_host and (number >= len(inputs) or each.node in updates)
         ]
+        self.partly_returned = [(n, each) for n, each in self.returned if isinstance(updates.get(each.node), Scatter)]
         self.wide = [number for number, each in enumerate(inputs) if each.node.size > 1]
         self.variants: dict[bool, tuple[list[Step], Callable[[], DeviceArray] | None]] = {}
 
@@ -175,12 +172,25 @@ class Executable:
         arena, count = new_arena and new_arena(), len(self.inputs)
         reporting = [self.gpu.status, self.gpu.ticket(complaints, self.checks)] if self.checks else []
         table = [*bases[:count], *reporting, *bases[count:], arena.address if arena else 0]
+        before = {number: self._bits(each.node, bases[number]) for number, each in self.partly_returned}
         for step in steps:
             step(table)
         if self.returned:
             self.gpu.report()  # a failed check leaves the CPU's memory as it was
         for number, each in self.returned:
-            self.gpu.download(_address(values[each.place]) + each.argument.shift, bases[number], nbytes(each.node))
+            target = _address(values[each.place]) + each.argument.shift
+            if number in before:  # the elements that the program left alone may be another thread's
+                after = self._bits(each.node, bases[number])
+                memory = np.asarray((ctypes.c_uint8 * after.nbytes).from_address(target)).view(after.dtype)
+                np.copyto(memory, after, where=after != before[number])
+            else:
+                self.gpu.fetch(target, bases[number], nbytes(each.node))
+
+    def _bits(self, node: Node, address: int) -> Array:
+        """A copy of an operand on the GPU, as unsigned integers."""
+        bits = np.empty(node.size, f"u{node.dtype.itemsize}")
+        self.gpu.fetch(bits.ctypes.data, address, bits.nbytes)
+        return bits
 
 
 def overlap_test(arguments: Sequence[Argument]) -> Callable[[Sequence[Any]], int]:

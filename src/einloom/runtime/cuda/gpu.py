@@ -99,6 +99,7 @@ class Gpu:
     def empty_cache(self) -> None:
         with self:
             call("cuStreamSynchronize", STREAM)
+            self._retire()
             for size, blocks in list(self.free.items()):
                 while True:
                     try:
@@ -135,11 +136,16 @@ class Gpu:
                 raise failure("cuEventQuery", status)
             call("cuEventDestroy", self.in_flight.popleft()[0])
 
-    def download(self, target: int, address: int, nbytes: int) -> None:
+    def fetch(self, target: int, address: int, nbytes: int) -> None:
         """Copies to the host, once all earlier work is done."""
-        with self:
-            if nbytes:
+        if nbytes:
+            with self:
                 call("cuMemcpyDtoH", target, address, nbytes)
+
+    def download(self, target: int, address: int, nbytes: int) -> None:
+        """`fetch`, and then `report`. That retires every ticket, so no program may be partly queued."""
+        with self:
+            self.fetch(target, address, nbytes)
             self.report()
 
     def hand_over(self, stream: int) -> None:
@@ -167,7 +173,7 @@ class Gpu:
         if not self.unreported:
             return
         status = (ctypes.c_int64 * 3)()
-        call("cuMemcpyDtoH", ctypes.addressof(status), self.status, ctypes.sizeof(status))
+        self.fetch(ctypes.addressof(status), self.status, ctypes.sizeof(status))
         (ticket, number, word), unreported, self.unreported = status, self.unreported, {}
         if ticket:
             self._clear_status()
