@@ -41,7 +41,9 @@ def folded(product: Stage, reader: Stage) -> tuple[Tiles, Stage] | None:
     shape = [axis.extent for axis in product.axes]
     terms = [store(new_buffer(shape, t.dtype), indices(product.axes), inlined(t)) for t in reader.reduction.term]
     tiles = contraction(flattened(Stage(product.axes, tuple(terms)), product.axes))
-    for sides in (tiles.sides, tiles.sides[::-1]) if tiles else ():
-        if tiles and set(sides[1].axes) == set(reader.over):
-            return replace(tiles, sides=(sides[0], sides[1])), reader
+    if tiles is None:
+        return None
+    for rows, columns in (tiles.sides, tiles.sides[::-1]):
+        if set(columns.axes) == set(reader.over):
+            return replace(tiles, sides=(rows, columns)), reader
     return None

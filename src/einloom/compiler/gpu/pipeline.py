@@ -72,19 +72,22 @@ class _Planner:
         self.pending.append(Pending({buffer: nbytes(buffer) for buffer in buffers}, 0, build))
 
     def opaque(self, step: Opaque) -> None:
-        scan = step.node
-        if not isinstance(scan, Scan):
-            for each in (passes := sorting(scan, *step.reads, *step.writes)) or ():
+        if isinstance(step.node, Scan):
+            self.scan(step, step.node)
+        elif passes := sorting(step.node, *step.reads, *step.writes):
+            for each in passes:
                 self.launch(each)
-            if passes is None:
-                self.pending.append(host_call_step(scan, *step.reads, *step.writes))
-        elif whole := recurrence(step, scan):
-            self.launch(whole)
         else:
-            rows = [*(scan.parameters[place] for place in scan.rows), *scan.outputs[scan.carries :]]
-            aligned = self.aligned and all(nbytes(row) % ALIGNMENT == 0 or row.size == 1 for row in rows)
-            body = make_gpu_plan(self.target, scan.parameters, scan.outputs, {}, (), (), aligned)
-            self.pending.append(repeat_step(step, scan, body, []))
+            self.pending.append(host_call_step(step.node, *step.reads, *step.writes))
+
+    def scan(self, step: Opaque, scan: Scan) -> None:
+        if whole := recurrence(step, scan):
+            self.launch(whole)
+            return
+        rows = [*(scan.parameters[place] for place in scan.rows), *scan.outputs[scan.carries :]]
+        aligned = self.aligned and all(nbytes(row) % ALIGNMENT == 0 or row.size == 1 for row in rows)
+        body = make_gpu_plan(self.target, scan.parameters, scan.outputs, {}, (), (), aligned)
+        self.pending.append(repeat_step(step, scan, body, []))
 
 
 def make_gpu_plan(

@@ -79,9 +79,8 @@ def recurrence(step: Opaque, scan: Scan) -> Recurrence | None:
     axes, own = stages[0].axes, address(stages[0].stores[0].place, {})
     inner = {*scan.parameters[: scan.carries], *(node for stage in stages for node in stage.writes)}
     places = [place for stage in stages for place in (*stage.loads, *(each.place for each in stage.stores))]
-    if any(stage.axes != axes for stage in stages) or any(
-        p.source in inner and address(p, {}) is not own for p in places
-    ):
+    reads_a_neighbour = any(place.source in inner and address(place, {}) is not own for place in places)
+    if reads_a_neighbour or any(stage.axes != axes for stage in stages):
         return None
 
     time = Axis(-1, scan.length)

@@ -85,10 +85,9 @@ class Rows:
         for member in self.members:
             if member is not self.members[0]:
                 grid.barrier()
+            write = self._reduce if member.stage.reduction else self._map
             with grid.builder.when(True):
-                (self._reduce if member.stage.reduction else self._map)(
-                    member, team, origin.placed(member.rows, team.row)
-                )
+                write(member, team, origin.placed(member.rows, team.row))
             grid.changing.update(member.stage.writes)
         stages = [
             f"{each.stage.reduction.op if each.stage.reduction else 'pointwise'} over {describe(each.inner)}"

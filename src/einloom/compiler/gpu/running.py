@@ -23,10 +23,8 @@ class Running:
     def write(self, grid: Grid) -> tuple[int, str]:
         stage, along, builder, reduction = self.stage, self.along, grid.builder, self.stage.reduction
         assert reduction is not None
-        rows, result = (
-            outermost_first((a for a in stage.axes if a is not along), places_of(stage)),
-            stage.stores[0].place,
-        )
+        rows = outermost_first((axis for axis in stage.axes if axis is not along), places_of(stage))
+        result = stage.stores[0].place
         adjacent = all(reach(result, along) < reach(result, axis) for axis in rows)
         lanes = min(WARP, power_above(along.extent)) if adjacent else 1
         team, length = Team(grid, Shape(lanes, True), volume(rows)), grid.size(along.extent)

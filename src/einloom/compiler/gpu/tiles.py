@@ -82,11 +82,10 @@ class Tiles:
         return 8 if operands > 2 or max(side.count for side in self.sides) == 8 else 16
 
     def chunks(self) -> int:
-        return (
-            max(min(2 * ENOUGH_BLOCKS // self.blocks, volume(self.terms) // 128), 1)
-            if self.blocks < ENOUGH_BLOCKS
-            else 1
-        )
+        """Into how many parts to split the terms, when the tiles alone would leave most of the GPU idle."""
+        if self.blocks >= ENOUGH_BLOCKS:
+            return 1
+        return max(min(2 * ENOUGH_BLOCKS // self.blocks, volume(self.terms) // 128), 1)
 
     def write(self, grid: Grid) -> tuple[int, str]:
         _Writer(self, grid).write()
@@ -259,24 +258,27 @@ def contraction(stage: Stage) -> Tiles | None:
         found: dict[Expr, None] = {mask: None} if mask else {}
         for part in reduction.term:
             _one_sided(part, set(other), terms, found)
-        sides.append(
-            Side(axes, [each for each in found if each is mask or (each not in taken and ex.loads([each]))], mask)
-        )
+        own_operands = [each for each in found if each is mask or (each not in taken and ex.loads([each]))]
+        sides.append(Side(axes, own_operands, mask))
         taken |= found
     operands = [each for side in sides for each in side.operands]
     if len(operands) > MAX_OPERANDS or not all(side.operands for side in sides):
         return None
     batch = outermost_first((axis for axis in stage.axes if not any(axis in axes for axes in groups)), result)
     tiles = Tiles(stage, batch, (sides[0], sides[1]), outermost_first(stage.over, streams), mixed)
+    _grow(tiles, reduction)
+    return tiles
 
-    # The register tile grows while registers, code and the number of blocks allow.
+
+def _grow(tiles: Tiles, reduction: Reduce) -> None:
+    """Enlarges the register tile while registers, code and the number of blocks allow."""
+    sides, operands = tiles.sides, [each for side in tiles.sides for each in side.operands]
     words = sum(max(part.dtype.bits, 32) for part in reduction.term) // 32
-    work = 1 + len(mixed) + ex.cost(stage.exprs) - ex.cost(operands)
+    work = 1 + len(tiles.mixed) + ex.cost(tiles.stage.exprs) - ex.cost(operands)
     most = 4 if any(each.dtype.bits == 64 for each in operands) else 8
     while growing := [side for side in sides if side.count < most and volume(side.axes) > side.length]:
         side, cells = min(growing, key=lambda side: side.count), 2 * sides[0].count * sides[1].count
-        busy = tiles.blocks * max(volume(terms) // 512, 1) >= 2 * ENOUGH_BLOCKS
+        busy = tiles.blocks * max(volume(tiles.terms) // 512, 1) >= 2 * ENOUGH_BLOCKS
         if cells * words > 64 or cells * work > 2 * MAX_COST or not (busy or cells <= 16):
             break
         side.count *= 2
-    return tiles
