@@ -51,9 +51,14 @@ class Access:
         reach = self.address.high - self.address.low + 1
         return self.address.is_affine and self.is_inside and volume(self.address.axes) <= reach
 
+    def has_dimension(self, axis: Axis) -> bool:
+        """Whether `axis` is one dimension of the source, so that permuting the source can make it contiguous."""
+        return [index.atom for index in self.load.index if axis in index.axes] == [axis]
+
     def copyable(self, axis: Axis) -> bool:
-        """Whether a copy in another order would make `axis` contiguous."""
-        return self.is_plain or [index.atom for index in self.load.index if axis in index.axes] == [axis]
+        """Whether a copy in another order, and not much larger, would make `axis` contiguous."""
+        compact = self.address.is_affine and volume(self.address.axes) <= 2 * self.load.source.size
+        return compact or self.has_dimension(axis)
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,7 @@ class Schedule:
 
     `peeled` conditions are left out of the loop's interior. In a register tile, `panels` are the loads that the
     rows share. A `transposed` stage copies square blocks through registers, and a `woven` one shuffles
-    its unrolled rows together.
+    its unrolled rows together. The last tiles along a `staggered` axis have one row fewer, so that none is left short.
     """
 
     cycles: float
@@ -77,10 +82,22 @@ class Schedule:
     transposed: bool = False
     accesses: tuple[Access, ...] = ()
     woven: bool = False
+    staggered: Axis | None = None
 
     def width(self, axis: Axis) -> int:
         """How many positions of `axis` one pass of the loop covers."""
         return self.unroll.get(axis, 1) * (self.lanes if axis is self.vector else 1)
+
+
+def last_passes(length: int, lanes: int, unroll: int) -> tuple[int, ...]:
+    """How many vectors each pass takes that ends a row of register tiles.
+
+    A lone vector has too few sums to hide their latency, so it shares with the pass before.
+    """
+    left = -(-(length % (unroll * lanes)) // lanes)
+    if left == 1 and unroll > 2 and length > unroll * lanes:
+        return (unroll + 2) // 2, (unroll + 1) // 2
+    return (left,) if left else ()
 
 
 def vector_cost(access: Access, axis: Axis, lanes: int) -> float:
@@ -104,6 +121,16 @@ def is_far(access: Access, over: Sequence[Axis], target: Target) -> bool:
     """Whether a broadcast load meets a new cache line for each term, and lines that share cache sets."""
     size = access.load.dtype.itemsize
     return access.step(over[-1]) * size >= 256 and access.span * size > target.level2 // 2 and volume(over) >= 128
+
+
+def is_scattered_window(access: Access, schedule: Schedule, points: int) -> bool:
+    """Whether a register tile's windows crowd the cache with a line for each term, so that a copy pays."""
+    inner = schedule.over[-1]
+    if access.is_plain or not access.has_dimension(inner) or points < 128 * access.load.source.size:
+        return False
+    stride = int(access.step(inner)) * access.load.dtype.itemsize
+    sharing = max(math.gcd(stride, 4096) // 64, 1)  # such strides reach only some of the cache's sets
+    return stride >= 256 and inner.extent >= 16 and inner.extent * sharing >= 128
 
 
 def transposed(axes: list[Axis], row: Axis, vector: Axis, lanes: int, along_source: bool) -> Schedule:

@@ -115,7 +115,7 @@ def _merged(first: Group, second: Group, via: Node, pairwise: bool, target: Targ
     if pairwise:  # anything is better than storing it
         return merged if footprint(tiler.resident, lambda tile: tile.least) <= 64 * target.level2 else None
     # A product that is cut into short pieces of its reduction spends its time on the partial sums.
-    packs = any(schedule.panels and schedule.over[-1].extent >= 128 for schedule in merged.schedules.values())
+    packs = any(schedule.panels and volume(schedule.over) >= 128 for schedule in merged.schedules.values())
     smallest = footprint(tiler.resident, lambda tile: tile.extent if packs and tile.reduces else tile.least)
     return merged if smallest <= target.level2 * 0.6 else None
 

@@ -50,8 +50,9 @@ class Pointer(Node):
 class Level(Interned):
     """One loop of a nest. It takes `unroll` rows or vectors at a time in its interior, and one at the edges.
 
-    A level that is known to have no `interior` or no `edges` gets no code for them. If `last` is not 0,
-    the edge is known to be that many vectors long, and is done in one pass. A sum restarts every `block`
+    A level that is known to have no `interior` or no `edges` gets no code for them. An edge of known length
+    is done in the passes of `last`, each of so many vectors. For a register tile's rows, `last` is the height of
+    as many final tiles as make them fit exactly. A sum restarts every `block`
     positions, and adds the blocks in double precision.
     """
 
@@ -60,7 +61,7 @@ class Level(Interned):
     unroll: int
     interior: bool
     edges: bool
-    last: int
+    last: tuple[int, ...]
     block: Index | None
 
 
@@ -73,6 +74,7 @@ class Nest(Interned):
     A nest with a `period` runs only for the first of each run of that many tasks that a thread takes. What
     is `prefetched` is fetched while the reduction runs, for the epilogue. A `running` sum carries
     its total along the last loop, in that direction. A register tile is `in_bounds` if its loads need no condition.
+    Rows of `padded` memory hold whole vectors.
     """
 
     loops: tuple[Level, ...]
@@ -90,6 +92,7 @@ class Nest(Interned):
     panel: int
     period: Index | None
     prefetched: tuple[Load, ...]
+    padded: tuple[Pointer, ...]
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from einloom.compiler.access import UNROLLED_TERMS, Access, Schedule, is_far, worth_copying
+from einloom.compiler.access import UNROLLED_TERMS, Access, Schedule, is_far, is_scattered_window, worth_copying
 from einloom.compiler.schedule import choose_schedule
 from einloom.compiler.stage import (
     Opaque,
@@ -23,9 +23,9 @@ from einloom.compiler.stage import (
     store,
 )
 from einloom.compiler.target import Target
-from einloom.ir.expr import Expr
+from einloom.ir.expr import Expr, guard
 from einloom.ir.graph import Input, Node
-from einloom.ir.index import Axis, Index, indices, make_axes, volume
+from einloom.ir.index import Axis, Index, indices, make_axes, volume, within
 from einloom.ir.rewrite import Rewriter
 
 
@@ -79,10 +79,11 @@ class _Layouts:
     def copied(self, access: Access, loops: Sequence[Axis], padded: bool = False) -> Expr:
         """The same element, from a copy in the order of `loops`."""
         load = access.load
-        if access.is_plain:
+        if access.is_plain or not access.has_dimension(loops[-1]):
             used = [axis for axis in loops if axis in access]
             index, axes = indices(used), make_axes(axis.extent for axis in used)
-            value = Rewriter(dict(zip(used, indices(axes))))(load)
+            inside = [condition for pair in zip(load.index, load.source.shape) for condition in within(*pair)]
+            value = Rewriter(dict(zip(used, indices(axes))))(guard(inside, load))
         else:
             order = _order(load.index, loops)
             index, axes = tuple(load.index[dim] for dim in order), make_axes(load.source.shape[d] for d in order)
@@ -109,6 +110,8 @@ class _Layouts:
                 is_far(access, schedule.over, self.target) or access.load.source.dtype is not access.load.dtype
             ):
                 found[access.load] = self.copied(access, loops, padded=True)
+            elif access in schedule.broadcast and is_scattered_window(access, schedule, points):
+                found[access.load] = self.copied(access, loops)
         return found
 
     def place(self, step: Stage) -> None:

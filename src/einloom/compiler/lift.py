@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
+from functools import reduce
 
-from einloom.compiler.access import SHUFFLED_STRIDE, UNROLLED_TERMS
+from einloom.compiler.access import SHUFFLED_STRIDE, UNROLLED_TERMS, last_passes
 from einloom.compiler.flatten import Flat
 from einloom.compiler.inline import SafeLookups
 from einloom.compiler.kernel import Kernel, Level, Nest, Param, Pointer, Scaled, Span
@@ -137,7 +138,8 @@ class _Lifter:
         schedule = local.schedule
         varying = local.extents.get(axis)
         unroll, width = schedule.unroll.get(axis, 1), schedule.width(axis)
-        interior, edges, last = True, True, 0
+        interior = edges = True
+        last: tuple[int, ...] = ()
         peeled = any(axis in each.axes for each in schedule.peeled)
         if schedule.panels or (schedule.transposed and any(each.schedule.panels for each in self.tiled.body)):
             # A product's code is large, so it pays to leave out what never runs.
@@ -149,7 +151,10 @@ class _Lifter:
                 cut is not None and all(size % width == 0 or size == cut.extent for size in lengths)
             )
             if schedule.panels and axis is schedule.vector and regular and not peeled:
-                last = -(-(lengths[0] % width) // schedule.lanes)
+                final = reduce(lambda length, size: length % size or size, lengths)
+                last = last_passes(final, schedule.lanes, unroll)
+            elif axis is schedule.staggered and min(lengths) == lengths[0]:
+                edges, last = False, (unroll - 1,)
         elif (
             local.stage.is_ragged
             and axis is schedule.vector
@@ -157,10 +162,10 @@ class _Lifter:
             and not (varying or peeled)
             and width - schedule.lanes < axis.extent < width
         ):
-            interior, last = False, unroll
+            interior, last = False, (unroll,)
         whole = axis.extent == width and (not edges or axis is not schedule.vector) and not block
         if whole and not varying and not peeled:
-            return Level(self.axis(axis), fixed(width), unroll, True, False, 0, None)
+            return Level(self.axis(axis), fixed(width), unroll, True, False, (), None)
         extent = self.index(varying, strides=True) if varying else self.size(axis.extent)
         return Level(self.axis(axis), extent, unroll, interior, edges, last, self.size(block) if block else None)
 
@@ -173,7 +178,7 @@ class _Lifter:
         window = terms <= UNROLLED_TERMS and (len(schedule.over) > 1 or terms <= SHUFFLED_STRIDE)
         short = terms * len(local.stage.parts) <= 16 * UNROLLED_TERMS
         if fixed_size and window and short and not schedule.panels and not reduction.conditions:
-            return tuple(Level(self.axis(a), fixed(a.extent), a.extent, True, False, 0, None) for a in schedule.over)
+            return tuple(Level(self.axis(a), fixed(a.extent), a.extent, True, False, (), None) for a in schedule.over)
         blocks: dict[Axis, int] = {}
         if reduction.op == "sum" and reduction.dtype.is_floating_point and not schedule.panels:
             inner = 1
@@ -218,6 +223,7 @@ class _Lifter:
             local.panel,
             self.size(local.period) if local.period else None,
             tuple(map(self.place, self.streamed(local))),
+            tuple(self.pointers[memory] for memory in local.padded),
         )
 
     def span(self, cut: Cut) -> Span:

@@ -47,6 +47,7 @@ class Local:
     panel: int = 0
     period: int | None = None
     in_bounds: bool = False
+    padded: list[Flat] = field(default_factory=list)
 
 
 @dataclass
@@ -69,10 +70,12 @@ class Tiled:
         return self.scratch[-1]
 
 
-def _needs_packing(access: Access, local: Local, target: Target) -> bool:
+def _needs_packing(access: Access, local: Local, ragged: bool, target: Target) -> bool:
     vector, axes = local.schedule.vector, [axis for axis in access.address.axes if axis.id < _TILE_IDS]
     assert vector is not None
     if access.step(vector) != 1 or access.load.source.dtype is not access.load.dtype:
+        return True
+    if target.vector_bytes < 64 and ragged:  # with no mask registers, the last vector needs padding
         return True
     reach = 1 + sum(access.step(axis) * axis.high for axis in axes if axis in local.stage.over or axis is vector)
     one_panel = access.step(local.schedule.over[-1]) <= local.schedule.width(vector)
@@ -138,11 +141,13 @@ class _Localiser:
                 vector=local[schedule.vector],
                 unroll={local[axis]: factor for axis, factor in schedule.unroll.items()},
                 peeled=to.indices(schedule.peeled),
+                staggered=schedule.staggered and local[schedule.staggered],
             )
             safe = bool(made.reduction.conditions) and all(
                 each.is_inside for each in schedule.accesses if each.repeated
             )
             result = Local(made, moved, extents, in_bounds=safe)
+            ragged = schedule.vector.extent % schedule.lanes > 0
             for before, access in zip(schedule.panels, panels):
                 reused = volume(whole.axes + whole.over) // volume(before.address.axes)
                 worth = access.step(local[schedule.vector]) != 1 or reused >= 64
@@ -159,7 +164,7 @@ class _Localiser:
                 )
                 if fits and once and before.span > 1:
                     self.read_packed(before, access, schedule, result, cuts, local)
-                elif before.is_plain and worth and _needs_packing(access, result, self.target):
+                elif before.is_plain and worth and _needs_packing(access, result, ragged, self.target):
                     self.pack(access, result, before.load.source in self.group.writes)
             self.tiled.body.append(result)
             return
@@ -208,6 +213,7 @@ class _Localiser:
         place = weighted([*before, panel, *after, lane], strides) + origin(vector) * volume(terms)
         user.stage = user.stage.rewritten(Rewriter(known={access.load: Load(Flat(copy, copy.size), (place,))}))
         user.panel = lanes
+        user.padded.append(Flat(copy, copy.size))
 
     def pack(self, access: Access, user: Local, changes: bool) -> None:
         """Has `user` read a load from a copy in which each register tile's terms are consecutive."""
@@ -233,6 +239,9 @@ class _Localiser:
             loops = (*(axis for axis in axes if axis is not vector), vector)
             copying = Schedule(0, loops, (), vector, schedule.lanes, {vector: schedule.unroll[vector]})
         packer = Local(stage(axes, store(memory, place.index, access.load)), copying, user.extents, user.panel)
+        if user.panel:
+            user.padded.append(memory)
+            packer.padded.append(memory)
         used = [cut.origin in access for cut in self.tiled.cuts]
         if changes or any(cut.stepped and uses for cut, uses in zip(self.tiled.cuts, used)):
             self.tiled.body.append(packer)

@@ -18,6 +18,7 @@ from einloom.compiler.access import (
     Access,
     Schedule,
     is_far,
+    last_passes,
     transposed,
     vector_cost,
     worth_copying,
@@ -242,13 +243,22 @@ class _Scheduler:
             tile += bool(around) * (height * width + 12) / over[-1].extent
             return tile + (height * width * (2 + self.output_cost / 2) + 20) / self.terms
 
+        def shorter(height: int) -> int:
+            """How many tiles give up a row. That doubles the code, so it is for the short sides of images."""
+            spare = -rows % height
+            return spare if len(over) > 1 and not peeled_rows and rows / 20 <= spare <= -(-rows // height) else 0
+
         def total(shape: tuple[int, int]) -> float:
             height, width = shape
+            other = height - 1 if shorter(height) else 1
             tall, wide = rows // height if peeled_rows else -(-rows // height), columns // (width * lanes)
-            short, narrow = row.extent - tall * height, -(-(vector.extent - wide * width * lanes) // lanes)
-            passes, last = (narrow, 1) if peeled_columns else (narrow > 0, narrow)
-            by_height = [wide * step(each, width) + passes * 1.1 * step(each, last) for each in (height, 1)]
-            return tall * by_height[0] + max(short, 0) * by_height[1]
+            if peeled_columns:
+                last = (1,) * -(-(vector.extent - wide * width * lanes) // lanes)
+            else:
+                last = last_passes(columns, lanes, width)
+                wide -= len(last) == 2
+            whole, rest = (wide * step(h, width) + sum(1.05 * step(h, w) for w in last) for h in (height, other))
+            return (tall - shorter(height)) * whole + (shorter(height) or max(row.extent - tall * height, 0)) * rest
 
         # Each row needs an address register, unless the rows are adjacent.
         adjacent = not around and all(access.step(row) <= 1 for access in broadcast)
@@ -273,9 +283,9 @@ class _Scheduler:
         others = self.by_stride(tuple(axis for axis in self.stage.axes if axis is not vector), guide)
         loops = sorted(others, key=lambda axis: not any(axis in access for access in panels))
         unroll = {vector: width, row: height}
-        return Schedule(
-            cycles, (*loops, vector), tuple(over), vector, lanes, unroll, peeled, tuple(panels), tuple(broadcast)
-        )
+        found = Schedule(cycles, (*loops, vector), tuple(over), vector, lanes, unroll, peeled)
+        staggered = row if shorter(height) else None
+        return replace(found, panels=tuple(panels), broadcast=tuple(broadcast), staggered=staggered)
 
 
 def _cheapest(scheduler: _Scheduler, prefer: Axis | None) -> Schedule:

@@ -88,6 +88,8 @@ def _tile(group: Group, axes: Shared, target: Target) -> Tile:
                 least = max(least, 64 if schedule.transposed or (group.has_panels and not stage.over) else 256)
         elif axis in stage.over:
             least = max(least, (48 if schedule.panels else 16) * axis.extent // volume(stage.over))
+        elif axis is schedule.staggered:
+            least = extent
         elif axis in schedule.unroll:
             rows.append(schedule.width(axis))
             panel_bytes = sum(access.span * access.load.dtype.itemsize for access in schedule.panels)
@@ -96,7 +98,8 @@ def _tile(group: Group, axes: Shared, target: Target) -> Tile:
             ):
                 least = max(least, 64)
             if panel_bytes > target.level1 and len(group.stages) > 1:
-                least = max(least, 24)
+                inner = schedule.loops[schedule.loops.index(axis) + 1 : -1]  # these reuse the panels as well
+                least = max(least, 24 // volume(inner))
     multiple = max(tiles or vectors or [math.lcm(*rows)])
     reduces = any(axis in stage.over for stage, axis in axes.items())
     return Tile(axes, extent, extent, extent, reduces, multiple, min(extent, max(least, multiple)))
@@ -186,20 +189,18 @@ class Tiler:
 
     def split_reduction(self, tile: Tile) -> None:
         blocked = self.schedule.panels and tile.axes[self.lead] in self.lead.over
-        block = self.block
-        if blocked and volume(self.lead.over) > 2 * block:
+        if blocked and volume(self.lead.over) > 2 * self.block:
             for rows in self.parallel:  # each task packs its own panels, so it needs many rows to pay for them
                 if rows.axes[self.lead] in self.schedule.unroll and not self.in_panels(rows):
                     rows.least = min(rows.extent, 256)
-        largest = self.largest
-        steps = [largest.step(other.axes[self.lead]) for other in self.parallel]
-        outermost = all(step < largest.step(tile.axes[self.lead]) for step in steps)
-        outermost &= tile.axes[self.lead] in self.lead.over and largest.load.source not in self.group.passed
+        steps = [self.largest.step(other.axes[self.lead]) for other in self.parallel]
+        outermost = all(step < self.largest.step(tile.axes[self.lead]) for step in steps)
+        outermost &= tile.axes[self.lead] in self.lead.over and self.largest.load.source not in self.group.passed
         chunks = self.wanted if outermost else self.wanted // min(self.available() * 2, self.wanted)
         tile.size = tile.chunk = tile.cut(1 << int(math.log2(min(chunks, self.most_chunks()))))
         terms = volume(self.lead.over) * tile.chunk // tile.extent
-        if blocked and terms > 2 * block:
-            tile.resize(tile.cut(tile.tasks * -(-terms // block)))
+        if blocked and terms > 2 * self.block:
+            tile.resize(tile.cut(tile.tasks * -(-terms // self.block)))
         elif outermost and not self.schedule.panels and len(self.group.stages) == 1 and self.reads_far_rows(tile):
             tile.resize(max(STREAMS, tile.chunk // 16))
 
@@ -238,15 +239,18 @@ class Tiler:
                 tile.resize(tile.cut(tile.tasks * self.wanted / self.tasks))
 
     def choose(self) -> list[Tile]:
-        """The axes to tile, outermost first. One that reduces comes last."""
+        """The axes to tile, outermost first. One that a task takes in steps comes last."""
         if self.reducing:
             self.split_reduction(self.reducing)
-        self.fit(self.target.level2 // 2, self.resident, self.tiles)
-        # What passes between stages should fit closer still, but not at the cost of a product's long inner loop.
+        # What passes between stages should fit the nearest cache, but not at the cost of a product's long inner loop.
         products = [stage for stage, schedule in self.group.schedules.items() if schedule.panels]
         free = [tile for tile in self.tiles if not any(tile.axes[stage] in stage.over for stage in products)]
-        repacked = [tile for tile in free if tile.reduces and self.in_panels(tile)]  # at every step along it
-        self.fit(self.target.level1, self.passed, [tile for tile in free if tile not in repacked])
+        # Nor by packing the panels again at every step, or by reading all rows again for each strip of columns.
+        costly = [t for t in free if self.in_panels(t) and (t.reduces or t.axes[self.lead] is self.schedule.vector)]
+        self.fit(self.target.level1, self.passed, [tile for tile in free if tile not in costly])
+        self.fit(self.target.level2 // 2, self.resident, self.tiles)
         self.spread()
+        if (tile := self.reducing) and tile.size == tile.chunk and self.in_panels(tile):
+            self.tiles.insert(0, self.tiles.pop())  # the tasks of one chunk share their operands
         # The first axis stays a tile even when it is whole, so that one kernel serves small and large inputs.
         return [tile for tile in self.tiles if tile.size < tile.extent or tile in self.parallel[:1]]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import reduce
+from itertools import accumulate, pairwise
 
 from einloom.compiler.kernel import Kernel, Level, Nest, Param, Pointer, Routine, Span
 from einloom.compiler.lower.halves import convert
@@ -68,20 +69,12 @@ class _NestEmitter:
         elif nest.tiled and level.unroll > 1 and axis is not nest.vector and not peeled:
             self.tile_rows(depth, points[0], varying | {axis})
         elif level.last:
-            with builder.loop(0, extent - (width - 1), width) as loop:
+            held_back = extent.apply("fmod", width).minimum(1) * width if len(level.last) > 1 else 0
+            with builder.loop(0, extent - (width - 1) - held_back, width) as loop:
                 if level.interior:
                     interior(loop.counter)
             with builder.when(loop.end < extent):
-                *whole, partial = (copy * lanes for copy in range(level.last))
-                tail = tail_mask(points[0], extent - loop.end - partial)
-                copies = [
-                    [
-                        *(p.moved(axis, loop.end, at) for at in whole),
-                        replace(p.moved(axis, loop.end, partial), tail=tail),
-                    ]
-                    for p in points
-                ]
-                self.descend(depth + 1, [point for row in copies for point in row], varying)
+                self.last_passes(depth, points, varying, loop.end)
         elif width == 1 or not level.interior:
             with builder.loop(0, extent, lanes) as loop:
                 edge(loop.counter)
@@ -105,6 +98,18 @@ class _NestEmitter:
                 position.set(loop.end + lanes)
                 repeat.again = loop.end + lanes < extent
 
+    def last_passes(self, depth: int, points: list[Point], varying: frozenset[Axis], start: Value) -> None:
+        level, lanes = self.nest.loops[depth], self.nest.lanes
+        partial = (sum(level.last) - 1) * lanes
+        tail = tail_mask(points[0], points[0].first(level.extent) - start - partial)
+        for first, end in pairwise(accumulate(level.last, initial=0)):
+            copies = [
+                replace(point.moved(level.axis, start, at), tail=tail if at == partial else None)
+                for point in points
+                for at in range(first * lanes, end * lanes, lanes)
+            ]
+            self.descend(depth + 1, copies, varying)
+
     def run_along(self, level: Level, points: list[Point]) -> None:
         assert self.reduction is not None
         (term,), (inner,), extent = self.reduction.term, self.reduction.over, points[0].first(level.extent)
@@ -122,7 +127,24 @@ class _NestEmitter:
         """The rows of a register tile. A short last tile repeats its last row, and does not store the repeats."""
         level = self.nest.loops[depth]
         extent = point.first(level.extent)
-        with self.builder.loop(0, extent, level.unroll) as loop:
+        if not level.last:
+            self.tiles_between(depth, level, point, varying, 0, extent)
+            return
+        (height,), spare = level.last, level.unroll - 1 - (extent - 1).apply("fmod", level.unroll)
+        self.tiles_between(depth, level, point, varying, 0, extent - spare * height)
+        self.tiles_between(
+            depth,
+            Level(level.axis, level.extent, height, True, False, (), None),
+            point,
+            varying,
+            extent - spare * height,
+            extent,
+        )
+
+    def tiles_between(
+        self, depth: int, level: Level, point: Point, varying: frozenset[Axis], start: Value | int, extent: Value
+    ) -> None:
+        with self.builder.loop(start, extent, level.unroll) as loop:
             rows = []
             for offset in range(level.unroll):
                 row = Row(level, loop.counter, offset)
@@ -249,7 +271,7 @@ class _NestEmitter:
                 vector if vector.dtype is dtype else convert(convert(vector, store.value.dtype, target), dtype, target)
             )
             with builder.when(rows > offset if rows else True):
-                first.write(address, stored)
+                first.within(store.target).write(address, stored)
 
 
 def _emit(nest: Nest, origin: Point) -> None:
@@ -259,7 +281,9 @@ def _emit(nest: Nest, origin: Point) -> None:
         period = origin.first(nest.period)
         runs = (frame.previous < 0) | frame.task.apply("quotient", period).ne(frame.previous.apply("quotient", period))
     with frame.builder.when(runs):
-        _NestEmitter(nest, origin).descend(0, [replace(origin, panel=nest.panel, values={})], frozenset())
+        _NestEmitter(nest, origin).descend(
+            0, [replace(origin, panel=nest.panel, padded=nest.padded, values={})], frozenset()
+        )
 
 
 def _piece(point: Point, span: Span, begin: Value, end: Value, origin: Value, count: Value) -> Point:

@@ -12,6 +12,7 @@ from einloom.compiler.lower.maths import FUNCTIONS
 from einloom.compiler.stage import Store, moves
 from einloom.ir.dtype import DType, bool_, int32, int64, uint8
 from einloom.ir.expr import Apply, Const, Expr, Guard, Load, Position
+from einloom.ir.graph import Node
 from einloom.ir.index import Atom, Axis, Clamp, Div, Index, Lookup, Mod
 from einloom.ir.loops import POINTER, Builder, Value
 
@@ -78,6 +79,7 @@ class Point:
     refuted: frozenset[Index] = frozenset()
     values: dict[Expr, Value] = field(default_factory=dict)
     row: Row | None = None
+    padded: tuple[Pointer, ...] = ()
 
     def moved(self, axis: Axis, base: Value, offset: int = 0) -> Point:
         return replace(self, at={**self.at, axis: (base, offset)}, values={})
@@ -86,6 +88,10 @@ class Point:
         if test is None:
             return self
         return replace(self, predicate=both(self.predicate, test), values=dict(self.values))
+
+    def within(self, memory: Node) -> Point:
+        """This point, with no tail if `memory` has room for whole vectors. A mask would take up a register."""
+        return replace(self, tail=None) if self.tail and memory in self.padded else self
 
     def lane_numbers(self, step: int, dtype: DType) -> Value:
         return self.frame.builder.const(tuple(step * lane for lane in range(self.lanes)), dtype, self.lanes)
@@ -194,7 +200,8 @@ class Point:
         """What a load reads, as it is stored."""
         assert isinstance(load.source, Pointer)
         builder, dtype, lanes = self.frame.builder, load.source.dtype, self.lanes
-        step, address, mask = self.lane_step(load.index[0]), self.address(load), both(self.tail, self.predicate)
+        step, address = self.lane_step(load.index[0]), self.address(load)
+        mask = both(self.within(load.source).tail, self.predicate)
         if self.predicate and mask and address.lanes == 1:
             # The start of the buffer is always there to read. Even a masked load is slow from an unmapped page.
             address = mask.any().where(address, self.frame.pointer(load.source))
@@ -300,7 +307,7 @@ class Point:
                 with builder.when(test):
                     self.write(address, value)
             else:
-                self.write(address, value)
+                self.within(store.target).write(address, value)
 
     def write(self, address: Value, value: Value) -> None:
         """Stores the lanes up to the tail. Without mask registers, a few plain stores beat a masked one."""

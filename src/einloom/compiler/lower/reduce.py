@@ -167,14 +167,16 @@ class Reducer:
         first, rows = points[0], [point.row for point in points if point.row]
         level, corner = rows[0].level, rows[0].corner
         start, stop = bounds(first, level, limits(first, level.axis, self.row_limits))
-        with self.builder.when(start.maximum(corner) < stop.minimum(corner + level.unroll)):
+        whole = (start <= corner) & (corner + level.unroll <= stop)
+        with self.builder.when(whole, sealed=False):
+            self.reduce_along(depth, [point.moved(level.axis, corner, row.offset) for point, row in zip(points, rows)])
+        with self.builder.when(~whole & (start.maximum(corner) < stop.minimum(corner + level.unroll))):
             places = [(corner + row.offset).maximum(start).minimum(stop - 1) for row in rows]
             before = [[variable.get() for variable in copies[0]] for copies in self.accumulators]
             self.reduce_along(depth, [point.moved(level.axis, place) for point, place in zip(points, places)])
-            with self.builder.when((corner < start) | (corner + level.unroll > stop)):
-                for row, place, copies, state in zip(rows, places, self.accumulators, before):
-                    for variable, old in zip(copies[0], state):
-                        variable.set(place.eq(corner + row.offset).where(variable.get(), old))
+            for row, place, copies, state in zip(rows, places, self.accumulators, before):
+                for variable, old in zip(copies[0], state):
+                    variable.set(place.eq(corner + row.offset).where(variable.get(), old))
 
     def reduce_along(self, depth: int, points: list[Point]) -> None:
         level, builder, first = self.nest.over[depth], self.builder, points[0]
