@@ -1,17 +1,16 @@
 """Times einloom beside its peers, each in its own process, and checks that their results agree."""
 
 import argparse
+import math
 import multiprocessing
 import re
-import statistics
 import sys
 import time
-from collections import defaultdict
 from functools import cache
 
 import numpy as np
 
-from benchmarks import gpu, limits, worker
+from benchmarks import gpu, limits, report, worker
 from benchmarks.cases import all_cases
 
 SMALL = 5e-6  # under this time, the peer is PyTorch eager
@@ -26,8 +25,12 @@ def _process(library, seed, device):
     return ours
 
 
+def _library(runner):
+    return runner.partition(" ")[0]
+
+
 def _ask(action, case, runner, options):
-    pipe = _process(runner.partition(" ")[0], options.seed, options.device)
+    pipe = _process(_library(runner), options.seed, options.device)
     pipe.send((action, case.name, runner))
     if isinstance(answer := pipe.recv(), Exception):
         raise RuntimeError(f"{runner} failed on {case.name}") from answer
@@ -42,65 +45,56 @@ def _agree(first, second, tolerance):
     return len(first) == len(second) and all(map(close, first, second))
 
 
-def _show(seconds, unit="s"):
-    if unit == "B":
-        return f"{seconds / 1e6:.0f} MB"
-    unit, scale = next(each for each in (("s", 1), ("ms", 1e3), ("µs", 1e6), ("ns", 1e9)) if seconds * each[1] >= 1)
-    return f"{seconds * scale:.3g} {unit}"
+def _runners(case, options):
+    return [name for name in case.runners if not name.startswith(tuple(options.without))]
 
 
 def _copy_bandwidth(case, options):
     """The bytes that a GPU reads and writes in a second, in the quickest library's copy."""
-    runners = [name for name in case.runners if not name.startswith(tuple(options.without))]
+    runners = _runners(case, options)
     for name in runners:
         _ask("prepare", case, name, options)
     return case.nbytes / min(_ask("time", case, name, options) for name in runners)
 
 
-def run(case, options, share_of):
-    """Prints a line for each of einloom's runners. Returns the first one's ratios, and whether all agreed.
+def _peers(best):
+    return {name: figure for name, figure in best.items() if _library(name) != "einloom"}
 
-    The ratios are to each peer, and under "" to the one that counts.
-    """
-    runners = [name for name in case.runners if not any(name.startswith(skipped) for skipped in options.without)]
-    results = {name: _ask("prepare", case, name, options) for name in runners}
-    agreeing = [name for name in runners if _agree(results[name], results["einloom"], case.tolerance)]
-    times = defaultdict(list)
-    for round_number in range(options.rounds):
-        for name in agreeing:  # turn about, so that a noisy moment does not fall on one library
-            if not round_number or name.startswith("einloom") or min(times[name]) < 3 * min(peers(times).values()):
+
+def _best_figures(case, runners, options):
+    """The libraries take turns, so that a noisy moment does not fall on one. A peer that is far behind drops out."""
+    best, last = {}, None
+    for _ in range(options.rounds):
+        for name in runners:
+            if name in _peers(best) and best[name] >= 3 * min(_peers(best).values()):
+                continue
+            if _library(name) != last:
                 time.sleep(SETTLE)
-                times[name].append(_ask("time", case, name, options))
-    best = {name: min(samples) for name, samples in times.items()}
-    others = peers(times)
-    if not others:
-        print(
-            f"{case.name:36} {_show(best['einloom'], case.unit):>9}  no peer {'agrees' if len(runners) > 1 else 'ran'}"
-        )
-        return {}, agreeing == runners
-    peer = "torch" if others.get("torch", 1) < SMALL else min(others, key=others.get)
-    for name in (name for name in best if name not in others):
-        ratio, share = others[peer] / best[name], share_of(case, best[name])
-        met = ratio >= case.target or (share >= 0.8 and ratio >= 0.9)
-        print(
-            f"{case.name + name.removeprefix('einloom'):36} {_show(best[name], case.unit):>9} "
-            f"{_show(others[peer], case.unit):>9} "
-            f"{peer:20} {ratio:6.2f}x {case.target:5.2f}x {f'{share:.0%}' if share else '':>5}"
-            f"{'' if met else '  MISSED'}",
-            flush=True,
-        )
+            best[name], last = min(_ask("time", case, name, options), best.get(name, math.inf)), _library(name)
+    return best
+
+
+def run(case, options, share_of):
+    """Prints and returns a line for each of einloom's runners. It also returns whether all results agreed."""
+    results = {name: _ask("prepare", case, name, options) for name in _runners(case, options)}
+    agreeing = [name for name in results if _agree(results[name], results["einloom"], case.tolerance)]
+    best = _best_figures(case, agreeing, options)
+    peers, lines = _peers(best), []
+    if peers:
+        peer = "torch" if peers.get("torch", 1) < SMALL else min(peers, key=peers.get)
+        ours = {name: figure for name, figure in best.items() if name not in peers}
+        lines = [report.Line(case, name, each, peers, peer, share_of(case, each)) for name, each in ours.items()]
+    else:
+        print(f"{case.name:44} {report.shown(best['einloom'], case.unit):>9}  no peer")
+    for line in lines:
+        print(line, flush=True)
         if options.save:
-            fields = case.name, name, f"{best[name]:.4g}", f"{others[peer]:.4g}", peer, case.target, f"{share:.2f}"
-            print(*fields, sep="\t", file=options.save, flush=True)
+            print(*line.fields(), sep="\t", file=options.save, flush=True)
     if options.verbose:
-        print("    " + ", ".join(f"{name} {_show(seconds, case.unit)}" for name, seconds in others.items()))
-    if differing := [name for name in runners if name not in agreeing]:
+        print("    " + ", ".join(f"{name} {report.shown(figure, case.unit)}" for name, figure in peers.items()))
+    if differing := [name for name in results if name not in agreeing]:
         print(f"    results differ from einloom's: {', '.join(differing)}")
-    return {name: each / best["einloom"] for name, each in (others | {"": others[peer]}).items()}, not differing
-
-
-def peers(times):
-    return {name: min(samples) for name, samples in times.items() if not name.startswith("einloom")}
+    return lines, not differing
 
 
 def main():
@@ -132,16 +126,13 @@ def main():
         def share_of(case, seconds):
             return case.nbytes / bandwidth / seconds
 
-    print(f"{'case':36} {'einloom':>9} {'peer':>9} {'':20} {'ratio':>7} {'target':>6} {'limit':>5}")
-    ratios, right = defaultdict(list), True
+    print(report.HEADING)
+    lines, right = [], True
     for case in cases:
         found, agreed = run(case, options, share_of)
-        ratios[case.name.partition("/")[0]] += [found[""]] if found else []
-        for peer in ("torch", "torch.compile") if options.device != "cpu" else ():
-            ratios[f"all against {peer}"] += [found[peer]] if peer in found else []
+        lines += found
         right &= agreed
-    means = {family: statistics.geometric_mean(each) for family, each in ratios.items() if each}
-    print("geometric means: " + ", ".join(f"{family} {mean:.2f}x" for family, mean in means.items()))
+    print(*report.summary(lines, () if options.device == "cpu" else ("torch", "torch.compile")), sep="\n")
     sys.exit(not right)
 
 

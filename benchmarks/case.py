@@ -15,9 +15,8 @@ class Case:
     """`runners` maps a library to a function from the NumPy inputs to the call to time.
 
     A case that is `measured` has runners that return their figure themselves, in `unit`: "s" or "B".
-    `flops` counts vector operations, with a
-    multiply-add as two; `nbytes` is the least memory traffic. Libraries must agree on the `summary` of the results
-    of their first `calls`.
+    `flops` counts vector operations, with a multiply-add as two; `nbytes` is the least memory traffic. Libraries must
+    agree on the `summary` of the results of their first `calls`.
     """
 
     name: str

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from benchmarks.case import Case
+from benchmarks.cases import steps
 
-RATE = 1e-3
 WORDS, CLASSES = 1000, 10
 BLOCKS = ((16, 16), (16, 16), (16, 32), (32, 32), (32, 64), (64, 64))  # ResNet-14; each widening halves the image
 WIDTH, HEADS, LAYERS = 128, 4, 4
@@ -89,7 +89,7 @@ def _built(library, network, x):
 
 def _einloom(network, x, labels):
     el, model = _built("einloom", network, x)
-    optimiser = el.optim.Adam(model.parameters(), RATE)
+    optimiser = el.optim.Adam(model.parameters(), steps.RATE)
 
     @el.jit
     def step(x, labels):
@@ -100,27 +100,8 @@ def _einloom(network, x, labels):
     return partial(step, el.tensor(x), el.tensor(labels))
 
 
-def _torch(network, x, labels, compiled=False, channels_last=False):
-    torch, model = _built("torch", network, x)
-    x, labels = torch.tensor(x), torch.tensor(labels)
-    if channels_last:
-        model, x = (each.to(memory_format=torch.channels_last) for each in (model, x))
-    optimiser = torch.optim.Adam(model.parameters(), RATE, fused=True)
-
-    def loss_of(x, labels):
-        return torch.nn.functional.cross_entropy(model(x), labels)
-
-    torch.compiler.reset()
-    forward = torch.compile(loss_of, dynamic=False) if compiled else loss_of
-
-    def step():
-        optimiser.zero_grad()
-        loss = forward(x, labels)
-        loss.backward()
-        optimiser.step()
-        return loss
-
-    return step
+def _torch(network, x, labels, **options):
+    return steps.in_torch(_built("torch", network, x)[1], "Adam", x, labels, **options)
 
 
 # The same networks in JAX. `get(name, *shape)` gives a parameter, with the axes after the second moved to the front.
@@ -179,36 +160,18 @@ def _jax(network, x, labels):
     import jax
     import jax.numpy as jnp
 
-    x, labels, params = jnp.asarray(x), jnp.asarray(labels), {}
+    params = {}
 
     def made(name, *shape):
         values = _initial(name, shape)
         params[name] = jnp.asarray(values.transpose(2, 3, 1, 0) if values.ndim == 4 else values)
         return params[name]
 
-    def loss_of(params, x, labels):
-        logits = network(jax, lambda name, *shape: params[name], x)
-        return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], 1).mean()
+    def logits(params, x):
+        return network(jax, lambda name, *shape: params[name], x)
 
-    @partial(jax.jit, donate_argnums=0)
-    def update(state, x, labels):
-        params, means, squares, count = state
-        loss, grads = jax.value_and_grad(loss_of)(params, x, labels)
-        means = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, means, grads)
-        squares = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, squares, grads)
-        rate, second = RATE / (1 - 0.9**count), 1 - 0.999**count
-        params = jax.tree.map(lambda p, m, v: p - rate * m / (jnp.sqrt(v / second) + 1e-8), params, means, squares)
-        return (params, means, squares, count + 1), loss
-
-    network(jax, made, x)
-    state = params, *(jax.tree.map(jnp.zeros_like, params) for _ in range(2)), jnp.float32(1)
-
-    def step():
-        nonlocal state
-        state, loss = update(state, x, labels)
-        return loss.block_until_ready()
-
-    return step
+    network(jax, made, jnp.asarray(x))
+    return steps.in_jax(logits, params, "Adam", x, labels)
 
 
 def _integers(bound, *shape):
@@ -217,14 +180,8 @@ def _integers(bound, *shape):
 
 def _case(name, network, in_jax, inputs, products):
     """`products` counts the multiply-adds of the forward pass."""
-    runners = {
-        "einloom": partial(_einloom, network),
-        "torch": partial(_torch, network),
-        "torch.compile": partial(_torch, network, compiled=True),
-        "jax": partial(_jax, in_jax),
-    }
-    if network is _resnet:
-        runners["torch channels-last"] = partial(_torch, network, channels_last=True)
+    libraries = partial(_einloom, network), partial(_torch, network), partial(_jax, in_jax)
+    runners = steps.runners(*libraries, images=network is _resnet)
     return Case(f"model/{name}", 1.5, inputs, runners, 6 * products, tolerance=1e-3, calls=2)
 
 

@@ -8,7 +8,8 @@ from benchmarks.case import Case, Formula, einloom, jax, torch
 
 # Name, operands, the formula for einloom and PyTorch, and for JAX where it has the operator. A formula that starts
 # with ! has no gradient. In the operands, m is a matrix, t its transpose, v a row of it, i indexes its rows, k is a
-# matrix of small integers, p a set of points, x a batch of images, w and d their full and depthwise filters, and c one value a channel.
+# matrix of small integers, p a set of points, x a batch of images, w and d their full and depthwise filters, and c one
+# value a channel.
 FORMULAS = [
     ("pointwise/add", "m m", "a + b", "a + b"),
     ("pointwise/add-transposed", "m t", "a + b.T", "a + b.T"),
@@ -80,6 +81,63 @@ FORMULAS = [
     ("storage/to-half", "m", "!a.to(lib.float16)", "a.astype('float16')"),
     ("storage/channels-last", "x", "!a.clone(memory_format=lib.channels_last)", None),
 ]
+# The same formulas, called eagerly by ATen's names.
+IN_ATEN = {
+    "pointwise/add": "aten.add.Tensor(a, b)",
+    "pointwise/add-transposed": "aten.add.Tensor(a, aten.t(b))",
+    "pointwise/where": "aten.where(aten.gt(a, 0), a, b)",
+    "pointwise/exp": "aten.exp(a)",
+    "pointwise/bits": "aten.bitwise_xor(aten.bitwise_left_shift(a, 2), b)",
+    "activation/gelu": "aten.gelu(a)",
+    "activation/softplus": "aten.softplus(a)",
+    "activation/elu": "aten.elu(a)",
+    "activation/softmax": "aten._softmax(a, 1, False)",
+    "reduce/sum": "aten.sum(a)",
+    "reduce/sum-rows": "aten.sum.dim_IntList(a, [1])",
+    "reduce/sum-columns": "aten.sum.dim_IntList(a, [0])",
+    "reduce/var-rows": "aten.var.correction(a, [1], correction=1)",
+    "reduce/var-columns": "aten.var.correction(a, [0], correction=1)",
+    "reduce/norm": "aten.linalg_vector_norm(a)",
+    "reduce/argmax": "aten.argmax(a, 1)",
+    "reduce/median": "aten.median.dim(a, 1)[0]",
+    "reduce/topk": "aten.topk(a, 10)[0]",
+    "reduce/cumsum": "aten.cumsum(a, 1)",
+    "loss/huber": "aten.huber_loss(a, b)",
+    "loss/soft-margin": "aten.soft_margin_loss(a, b)",
+    "loss/cross-entropy": "aten.nll_loss(aten._log_softmax(a, 1, False), b)",
+    "pool/max": "aten.max_pool2d_with_indices(a, [2, 2])[0]",
+    "pool/average": "aten.avg_pool2d(a, [3, 3], [2, 2], [1, 1])",
+    "pool/adaptive": "aten._adaptive_avg_pool2d(a, [6, 11])",
+    "pad/reflect": "aten.reflection_pad2d(a, [2, 2, 2, 2])",
+    "pad/constant": "aten.constant_pad_nd(a, [1, 1, 1, 1])",
+    "resample/bilinear": "aten.upsample_bilinear2d.vec(a, None, False, [1.5, 1.5])",
+    "resample/bicubic": "aten.upsample_bicubic2d.vec(a, None, False, [1.5, 1.5])",
+    "resample/nearest": "aten.upsample_nearest2d.vec(a, None, [2.0, 2.0])",
+    "norm/batch": "aten.relu(aten.native_batch_norm(a, b, b, None, None, True, 0.1, 1e-5)[0])",
+    "norm/layer": "aten.native_layer_norm(a, b.shape, b, b, 1e-5)[0]",
+    "conv/3x3": "aten.convolution(a, b, None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1)",
+    "conv/strided": "aten.convolution(a, b, None, [2, 2], [0, 0], [1, 1], False, [0, 0], 1)",
+    "conv/depthwise": "aten.convolution(a, b, None, [1, 1], [1, 1], [1, 1], False, [0, 0], len(b))",
+    "conv/transposed": "aten.convolution(a[:, :, :20, :20], b, None, [2, 2], [0, 0], [1, 1], True, [0, 0], 1)",
+    "distance/cdist": "aten._cdist_forward(a, b, 2.0, None)",
+    "distance/pdist": "aten._pdist_forward(a)",
+    "linalg/matvec": "aten.mv(a, b)",
+    "linalg/addmm": "aten.addmm(aten.select(a, 1, 0), a, aten.t(b))",
+    "linalg/nuclear": "aten.nuclear_norm(a)",
+    "shape/flip": "aten.flip(a, [0, 1])",
+    "shape/roll": "aten.roll(a, [3, 5], [0, 1])",
+    "shape/pixel-shuffle": "aten.pixel_shuffle(a, 2)",
+    "shape/cat": "aten.cat([a, b], 1)",
+    "index/select": "aten.index_select(a, 0, b)",
+    "index/fill": "aten.index_fill(a, 0, aten.slice(b, 0, 0, 20), 1.0)",
+    "index/masked-fill": "aten.masked_fill(a, aten.gt(a, 1), 0.0)",
+    "index/sort": "aten.sort(a, 1)[0]",
+    "unique/values": "aten._unique2(a, True, False, True)[::2]",
+    "create/zeros": "aten.zeros_like(a)",
+    "storage/clone": "aten.clone(a)",
+    "storage/to-half": "aten._to_copy(a, dtype=lib.float16)",
+    "storage/channels-last": "aten.clone(a, memory_format=lib.channels_last)",
+}
 EAGER_ONLY = ("unique/",)  # the size of the result depends on the data
 
 
@@ -106,6 +164,7 @@ def _operands(rng, large):
 def _bound(source, count):
     def bind(lib):
         names = {"lib": lib, "np": np, "F": getattr(lib.nn, "functional", None), "jnp": getattr(lib, "numpy", None)}
+        names["aten"] = getattr(lib, "aten", None)
         return eval(f"lambda {', '.join('ab'[:count])}: {source.removeprefix('!')}", names)
 
     return Formula(bind)
@@ -129,13 +188,38 @@ def _gradient(bound, places, eager=False):
     return Formula(bind)
 
 
-def _on_arrays(bound):
+def _on_arrays(bound, compiled):
     def runner(*arrays):
         import einloom as el
 
-        return partial(el.jit(bound.bind(el)), *arrays)
+        return partial(el.jit(bound.bind(el)) if compiled else bound.bind(el), *arrays)
 
     return runner
+
+
+def _forward_runners(name, ours, count):
+    compiles = not name.startswith(EAGER_ONLY)
+    return {
+        "einloom": einloom(ours, compiles),
+        "einloom eager": compiles and einloom(ours, compiled=False),
+        "einloom aten": einloom(_bound(IN_ATEN[name], count), compiled=False),
+        "einloom numpy": _on_arrays(ours, compiles),
+        "torch": torch(ours),
+        "torch.compile": compiles and torch(ours, compiled=True),
+    }
+
+
+def _gradient_runners(ours, theirs, places):
+    return {
+        "einloom": einloom(_gradient(ours, places)),
+        "torch": torch(_gradient(ours, places, eager=True)),
+        "torch.compile": torch(_gradient(ours, places), compiled=True),
+        "jax": theirs and jax(_gradient(theirs, places)),
+    }
+
+
+def _case(name, inputs, runners, **options):
+    return Case(name, 0.9, inputs, {library: runner for library, runner in runners.items() if runner}, **options)
 
 
 def cases(rng):
@@ -144,19 +228,10 @@ def cases(rng):
         for name, letters, source, in_jax in FORMULAS:
             inputs = tuple(kinds[letter] for letter in letters.split())
             ours, theirs = (each and _bound(each, len(inputs)) for each in (source, in_jax))
-            nbytes = 4 * sum(np.prod(each) for each in inputs if not callable(each))
-            runners = {"einloom": einloom(ours, compiled=False), "torch": torch(ours)}
-            if not name.startswith(EAGER_ONLY):
-                runners |= {"einloom eager": runners["einloom"], "einloom": einloom(ours)}
-                runners["torch.compile"] = torch(ours, compiled=True)
-            if name.startswith("pointwise/exp"):
-                runners["einloom numpy"] = _on_arrays(ours)
-            yield Case(f"{name}-{size}", 0.9, inputs, runners | ({"jax": jax(theirs)} if theirs else {}), nbytes=nbytes)
+            places = tuple(n for n, each in enumerate(inputs) if not callable(each))
+            nbytes = 4 * sum(np.prod(inputs[place]) for place in places)
+            runners = _forward_runners(name, ours, len(inputs)) | {"jax": theirs and jax(theirs)}
+            yield _case(f"{name}-{size}", inputs, runners, nbytes=nbytes)
             if not source.startswith("!"):
-                places = tuple(n for n, each in enumerate(inputs) if not callable(each))
-                runners = {
-                    "einloom": einloom(_gradient(ours, places)),
-                    "torch": torch(_gradient(ours, places, eager=True)),
-                    "torch.compile": torch(_gradient(ours, places), compiled=True),
-                } | ({"jax": jax(_gradient(theirs, places))} if theirs else {})
-                yield Case(f"{name}-gradient-{size}", 0.9, inputs, runners, nbytes=2 * nbytes, tolerance=1e-3)
+                runners = _gradient_runners(ours, theirs, places)
+                yield _case(f"{name}-gradient-{size}", inputs, runners, nbytes=2 * nbytes, tolerance=1e-3)

@@ -1,6 +1,7 @@
 """einloom against itself: on all threads and on one, and on ten times the data."""
 
-from functools import partial
+import tracemalloc
+from functools import cache, partial
 
 from benchmarks.case import Case, einloom
 
@@ -16,6 +17,47 @@ def _of_tenths(function, x):
     """Twelve calls on a tenth of the rows. It returns the whole result, once, to be compared."""
     part, whole = einloom(function)(x[: len(x) // 10]), einloom(function)(x)()
     return lambda: [part() for _ in range(12)] and whole
+
+
+def _peak_bytes(function, rows, columns, times=1):
+    """`times` the most memory that a warm call holds: its input, its result and all between. NumPy allocates it all."""
+    import einloom as el
+    from einloom.runtime import buffers
+
+    compiled = el.jit(partial(function, el))
+
+    @cache
+    def measure():
+        compiled(el.randn(rows, columns))
+        buffers.empty_pool()
+        tracemalloc.start()
+        compiled(el.randn(rows, columns))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return times * peak
+
+    return measure
+
+
+def _attention(el, a):
+    return el.nn.functional.scaled_dot_product_attention(*[a[None]] * 3, is_causal=True)
+
+
+def _memory_cases(rng):
+    rows, columns = int(rng.integers(20_000, 24_000)), int(rng.integers(60, 70))
+    for name, function in (
+        ("softmax-gradient", lambda el, a: el.grad(lambda a: a.softmax(1).square().sum())(a)),
+        ("attention", _attention),
+        ("attention-gradient", lambda el, a: el.grad(lambda a: _attention(el, a).square().sum())(a)),
+        ("nearest-neighbours", lambda el, a: el.cdist(a[::2], a[1::2]).argmin(1)),
+        ("cumsum", lambda el, a: a.cumsum(0)),
+        ("sort", lambda el, a: a.sort(0)),
+    ):
+        runners = {
+            "einloom": partial(_peak_bytes, function, rows, columns),
+            "twelve tenths": partial(_peak_bytes, function, rows // 10, columns, 12),
+        }
+        yield Case(f"memory-growth/{name}", 1, (), runners, measured=True, unit="B")
 
 
 def cases(rng):
@@ -37,3 +79,4 @@ def cases(rng):
     ):
         runners = {"einloom": einloom(function), "twelve tenths": partial(_of_tenths, function)}
         yield Case(f"growth/{name}", 1, ((200_000, side + 200),), runners)
+    yield from _memory_cases(rng)

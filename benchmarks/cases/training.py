@@ -5,8 +5,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks.case import Case
-
-RATE = 1e-3
+from benchmarks.cases import steps
 
 
 def _layers(nn, side):
@@ -18,42 +17,25 @@ def _layers(nn, side):
     )
 
 
-def _einloom(side, x, labels, *weights):
+def _einloom(side, rule, x, labels, *weights):
     import einloom as el
     from examples.digits import network, training_step
 
     model = network(side, side, 10) if side else _layers(el.nn, 0)
     model.load_state_dict(dict(zip(model.state_dict(), weights)))
-    optimiser = (el.optim.Adam if side else el.optim.SGD)(model.parameters(), RATE)
+    optimiser = getattr(el.optim, rule)(model.parameters(), steps.RATE)
     return partial(training_step(model, optimiser), el.tensor(x), el.tensor(labels))
 
 
-def _torch(side, x, labels, *weights, compiled=False, channels_last=False):
+def _torch(side, rule, x, labels, *weights, **options):
     import torch
 
-    model, x, labels = _layers(torch.nn, side), torch.tensor(x), torch.tensor(labels)
+    model = _layers(torch.nn, side)
     model.load_state_dict(dict(zip(model.state_dict(), map(torch.tensor, weights))))
-    if channels_last:
-        model, x = (each.to(memory_format=torch.channels_last) for each in (model, x))
-    optimiser = (torch.optim.Adam if side else torch.optim.SGD)(model.parameters(), RATE, fused=True)
-
-    def loss_of(x, labels):
-        return torch.nn.functional.cross_entropy(model(x), labels)
-
-    torch.compiler.reset()
-    forward = torch.compile(loss_of, dynamic=False) if compiled else loss_of
-
-    def step():
-        optimiser.zero_grad()
-        loss = forward(x, labels)
-        loss.backward()
-        optimiser.step()
-        return loss
-
-    return step
+    return steps.in_torch(model, rule, x, labels, **options)
 
 
-def _jax(side, x, labels, *weights):
+def _jax(side, rule, x, labels, *weights):
     import jax
     import jax.numpy as jnp
 
@@ -62,34 +44,14 @@ def _jax(side, x, labels, *weights):
         x, weights[4] = x.transpose(0, 2, 3, 1), weights[4].reshape(128, 64, -1).swapaxes(1, 2).reshape(128, -1)
     params = [jnp.asarray(w.transpose(2, 3, 1, 0) if w.ndim == 4 else w.T) for w in weights]
 
-    def loss_of(params, x, labels):
+    def network(params, x):
         for kernel, bias in zip(params[:-4:2], params[1:-4:2]):
             x = jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
             x = jax.lax.reduce_window(jax.nn.relu(x + bias), -jnp.inf, jax.lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
         hidden = (jax.nn.relu if side else jnp.tanh)(x.reshape(len(x), -1) @ params[-4] + params[-3])
-        return -jnp.take_along_axis(jax.nn.log_softmax(hidden @ params[-2] + params[-1]), labels[:, None], 1).mean()
+        return hidden @ params[-2] + params[-1]
 
-    @partial(jax.jit, donate_argnums=0)
-    def update(state, x, labels):
-        loss, grads = jax.value_and_grad(loss_of)(state[0], x, labels)
-        if not side:
-            return ([p - RATE * g for p, g in zip(state[0], grads)],), loss
-        params, means, squares, count = state
-        means = [0.9 * m + 0.1 * g for m, g in zip(means, grads)]
-        squares = [0.999 * v + 0.001 * g * g for v, g in zip(squares, grads)]
-        first, second = 1 - 0.9**count, 1 - 0.999**count
-        params = [p - RATE * m / first / (jnp.sqrt(v / second) + 1e-8) for p, m, v in zip(params, means, squares)]
-        return (params, means, squares, count + 1), loss
-
-    moments = [[jnp.zeros_like(p) for p in params] for _ in range(2)]
-    state, x, labels = (params, *moments, jnp.float32(1)) if side else (params,), jnp.asarray(x), jnp.asarray(labels)
-
-    def step():
-        nonlocal state
-        state, loss = update(state, x, labels)
-        return loss.block_until_ready()
-
-    return step
+    return steps.in_jax(network, params, rule, x, labels)
 
 
 def _case(name, target, batch, side):
@@ -102,14 +64,8 @@ def _case(name, target, batch, side):
 
     weights = [weight(each, np.prod(shape[1:])) for shape in shapes for each in (shape, shape[:1])]
     inputs = ((batch, 1, side, side) if side else (batch, 20), lambda rng: rng.integers(0, 10, batch), *weights)
-    runners = {
-        "einloom": partial(_einloom, side),
-        "torch": partial(_torch, side),
-        "torch.compile": partial(_torch, side, compiled=True),
-        "jax": partial(_jax, side),
-    }
-    if side:
-        runners["torch channels-last"] = partial(_torch, side, channels_last=True)
+    rule = "Adam" if side else "SGD"
+    runners = steps.runners(*(partial(each, side, rule) for each in (_einloom, _torch, _jax)), images=bool(side))
     flops = 6 * batch * sum(np.prod(shape) * count for shape, count in zip(shapes, uses))
     return Case(f"train/{name}", target, inputs, runners, flops, tolerance=1e-3, calls=2)
 

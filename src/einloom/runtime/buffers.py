@@ -99,6 +99,11 @@ def _pooled(form: Form, size: int) -> Array:
     return array
 
 
+def empty_pool() -> None:
+    """Forgets every block. Each is freed as soon as nothing uses it."""
+    _pool.clear()
+
+
 def allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array]:
     """A function that gives a fresh, uninitialised, row-major array at each call."""
     size = math.prod(shape) * dtype.itemsize
