@@ -4,7 +4,6 @@ import copy
 import inspect
 import io
 import pickle
-import re
 
 import jedi
 import numpy as np
@@ -13,7 +12,9 @@ from checks import python
 from matplotlib.figure import Figure
 
 import einloom as el
-import einloom.nn.functional as F
+
+EDITOR = jedi.InterpreterEnvironment()
+SPARSE_ONLY = {"coalesce", "resize_as_sparse_", "sparse_resize_", "sparse_resize_and_clear_"}  # errors on a `Tensor`
 
 
 def test_the_module_prints_what_it_will_run_on(tmp_path):
@@ -68,16 +69,27 @@ def test_matplotlib_draws_tensors():
     assert (line.get_ydata()[-1], image.get_array()[1, 2], axes.get_xlim()) == (121, 9, (0, 11))
 
 
+def editor(text):
+    return jedi.Script(f"import einloom as el; x = el.ones(1); layer = el.nn.Module()\n{text}", environment=EDITOR)
+
+
 @pytest.mark.parametrize(
-    ("text", "owner"),
-    [("el.", el), ("el.nn.", el.nn), ("el.optim.", el.optim), ("el.nn.functional.", F), ("el.ones(1).", el.Tensor)],
+    "path", ["el", "x", "layer", "el.nn", "el.nn.functional", "el.nn.init", "el.optim", "el.optim.lr_scheduler"]
 )
-def test_an_editor_completes_every_public_name(text, owner):
-    script = jedi.Script(f"import einloom as el; {text}", environment=jedi.InterpreterEnvironment())
-    offered = {completion.name for completion in script.complete()}
-    public = {name: value for name, value in inspect.getmembers(owner, callable) if not name.startswith("_")}
-    assert public.keys() <= offered and [name for name, value in public.items() if not value.__doc__] == []
-    written = [name for name in public if not re.search(r"(_|\dd)$", name)]  # the others are derived at import
-    for name in written[::40]:
-        script = jedi.Script(f"import einloom as el; {text}{name}", environment=jedi.InterpreterEnvironment())
-        assert any(found.docstring(raw=True) for found in script.help() + script.infer()), name
+def test_an_editor_completes_every_public_name_and_shows_its_docstring(path):
+    owner = eval(path, {"el": el, "x": el.Tensor, "layer": el.nn.Module})
+    names = getattr(owner, "__all__", None) or [name for name in dir(owner) if not name.startswith("_")]
+    assert {*names} <= {completion.name for completion in editor(f"{path}.").complete()}
+    functions = [name for name in names if callable(getattr(owner, name)) and name not in SPARSE_ONLY]
+    for start in range(0, len(functions), 50):  # Jedi gives up on a script that needs too many inferences
+        some = functions[start : start + 50]
+        script = editor("\n".join(f"{path}.{name}" for name in some))
+        for line, name in enumerate(some, 2):
+            shown, value = script.infer(line)[0].docstring(raw=True), getattr(owner, name)
+            assert shown and shown.splitlines()[0] in inspect.getdoc(getattr(value, "func", value)), name
+
+
+def test_an_editor_shows_the_arguments_of_derived_operators():
+    for text, last in {"el.nn.functional.conv2d(": "groups", "x.clamp_(": "max", "el.clip(": "max"}.items():
+        assert editor(text).get_signatures()[0].params[-1].name == last
+    assert list(inspect.signature(el.nn.LeakyReLU).parameters) == ["negative_slope", "inplace"]

@@ -20,7 +20,7 @@ def page():
     modules = {"el": el, "F": el.nn.functional, "nn": el.nn, "el.optim": el.optim, "el.random": el.random}
     modules |= {"nn.utils.rnn": el.nn.utils.rnn, "nn.utils.parametrizations": el.nn.utils.parametrizations}
     modules |= {"el.sparse": el.sparse, "el.nested": el.nested, "nn.init": el.nn.init, "nn.utils": el.nn.utils}
-    modules |= {"el.optim.lr_scheduler": el.optim.lr_scheduler}
+    modules |= {"el.optim.lr_scheduler": el.optim.lr_scheduler, "el.distributed": el.distributed, "el.cuda": el.cuda}
     for prefix, module in modules.items():
         for name, value in public(module).items():
             function = getattr(value, "func", value)

@@ -37,7 +37,9 @@ from einloom.nn.parameter import param as param
 from einloom.notation.einsum import *
 from einloom.notation.parse import NotationError as NotationError
 from einloom.ops.activation import *
+from einloom.ops.aliases import *
 from einloom.ops.arrange import *
+from einloom.ops.batchnorm import *
 from einloom.ops.compare import *
 from einloom.ops.create import *
 from einloom.ops.cumulative import *
@@ -47,7 +49,6 @@ from einloom.ops.linalg import *
 from einloom.ops.logic import *
 from einloom.ops.matrices import *
 from einloom.ops.norm import *
-from einloom.ops.normalise import *
 from einloom.ops.pointwise import *
 from einloom.ops.query import *
 from einloom.ops.random import *
@@ -57,6 +58,7 @@ from einloom.ops.scatter import *
 from einloom.ops.shuffle import *
 from einloom.ops.softmax import *
 from einloom.ops.sort import *
+from einloom.ops.sort import where as where  # Jedi ignores `__all__`, and would find another `where` first
 from einloom.ops.special import *
 from einloom.ops.statistics import *
 from einloom.ops.storage import *
@@ -87,13 +89,10 @@ uint8, uint32, uint64 = _dtypes.uint8, _dtypes.uint32, _dtypes.uint64
 int8, int16, int32, int64 = _dtypes.int8, _dtypes.int16, _dtypes.int32, _dtypes.int64
 float16, bfloat16, float32, float64 = _dtypes.float16, _dtypes.bfloat16, _dtypes.float32, _dtypes.float64
 half, float, double, int, long = float16, float32, float64, int32, int64
-contiguous_format, preserve_format, channels_last, channels_last_3d = memory_format
-strided, sparse_coo, sparse_csr, jagged = tuple(layout)[:4]
-qint8, quint8, qint32 = _QuantizedType
-clip = clamp
-multiply = mul
-divide = div
-as_tensor = asarray
+contiguous_format, preserve_format = memory_format.contiguous_format, memory_format.preserve_format
+channels_last, channels_last_3d = memory_format.channels_last, memory_format.channels_last_3d
+strided, sparse_coo, sparse_csr, jagged = layout.strided, layout.sparse_coo, layout.sparse_csr, layout.jagged
+qint8, quint8, qint32 = _QuantizedType.qint8, _QuantizedType.quint8, _QuantizedType.qint32
 
 
 def __getattr__(name: str) -> _Any:

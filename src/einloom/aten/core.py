@@ -11,6 +11,7 @@ from einloom.core.tensor import Tensor, axis_number
 from einloom.ir.dtype import bool_, float64, uint8
 from einloom.ops import (
     activation,
+    aliases,
     create,
     cumulative,
     gather,
@@ -18,6 +19,7 @@ from einloom.ops import (
     join,
     linalg,
     logic,
+    matrices,
     norm,
     pointwise,
     random,
@@ -34,20 +36,22 @@ from einloom.ops.pad import pad
 # These have ATen's names and argument orders already.
 _ALIKE = {
     activation: "sigmoid silu",
+    aliases: "split_with_sizes true_divide",
     cumulative: "cummax cummin cumprod cumsum logcumsumexp",
     gather: "index_select topk",
     join: "cat stack",
     linalg: "bmm dot mm mv",
     logic: "eq ge gt isinf isnan le logical_and logical_not logical_or logical_xor lt ne",
+    matrices: "tril triu",
     pointwise: """abs ceil clamp cos div erf exp expm1 floor floor_divide fmod log log1p log2 logaddexp maximum minimum
         neg pow reciprocal remainder rsqrt sign sin sqrt tanh trunc""",
     reduce: "amax amin argmax argmin logsumexp",
     samplers: "multinomial",
-    scatter: "index_add index_copy scatter scatter_add scatter_reduce tril triu",
+    scatter: "index_add index_copy scatter scatter_add scatter_reduce",
     sort: "nonzero",
     special: "acos acosh asin asinh atan atan2 atanh copysign cosh erfc exp2 fmax fmin hypot log10 sinh tan",
     storage: "as_strided",
-    view: "detach diagonal permute select split split_with_sizes squeeze t transpose unfold",
+    view: "detach diagonal permute select split squeeze t transpose unfold",
 }
 
 
@@ -195,7 +199,6 @@ CORE: Table = {
     "signbit": formula(lambda self: (special.copysign(1.0, self) if self.is_floating_point() else self) < 0),
     "slice": plain(_slice),
     "sort": Packet(sort.sort, "values", "indices"),
-    "true_divide": Packet(pointwise.div),
     "uniform": _filled(samplers.uniform_),
     "view": plain(lambda self, size: view.strict_view(self, size)),
 }

@@ -12,7 +12,7 @@ from einloom.core.autodiff import vjp
 from einloom.core.tensor import Tensor
 from einloom.ir.dtype import bool_
 from einloom.ir.index import ZERO
-from einloom.ops import activation, conv, gather, normalise, random, scatter, softmax
+from einloom.ops import activation, batchnorm, conv, gather, normalise, random, scatter, softmax
 from einloom.ops.attention import Pairs
 from einloom.ops.create import ones_like, to, zeros
 from einloom.ops.linalg import linear
@@ -192,7 +192,7 @@ def _group_norm(
 
 def _batch_norm(input: Tensor, weight: Optional, bias: Optional, *rest: Any) -> tuple[Tensor, ...]:
     """The overload `no_stats` leaves out the running statistics."""
-    return normalise.native_batch_norm(input, weight, bias, *[None, None][: 5 - len(rest)], *rest)
+    return batchnorm.native_batch_norm(input, weight, bias, *[None, None][: 5 - len(rest)], *rest)
 
 
 def _convolution(
@@ -261,7 +261,7 @@ LAYER: Table = {
     "_log_softmax_backward_data": formula(_log_softmax_backward),
     "_native_batch_norm_legit": formula(_batch_norm, "out", "save_mean", "save_invstd"),
     "_native_batch_norm_legit_no_training": formula(
-        lambda input, weight, bias, running_mean, running_var, momentum, eps: normalise.native_batch_norm(
+        lambda input, weight, bias, running_mean, running_var, momentum, eps: batchnorm.native_batch_norm(
             input, weight, bias, running_mean, running_var, False, momentum, eps
         )
     ),

@@ -9,7 +9,7 @@ from einloom.aten.packet import Packet, Table, formula, in_place, numbered, pull
 from einloom.core.autodiff import vjp
 from einloom.core.tensor import Tensor
 from einloom.notation.einsum import einsum
-from einloom.ops import linalg, norm, normalise, reduce, sort, statistics
+from einloom.ops import batchnorm, linalg, norm, normalise, reduce, sort, statistics
 from einloom.ops.create import full, zeros_like
 from einloom.ops.view import axis_numbers
 
@@ -89,7 +89,7 @@ def _batch_norm_functional(
     eps: float,
 ) -> tuple[Tensor, ...]:
     running = running_mean.clone(), running_var.clone()
-    return *normalise.native_batch_norm(input, weight, bias, *running, training, momentum, eps), *running
+    return *batchnorm.native_batch_norm(input, weight, bias, *running, training, momentum, eps), *running
 
 
 def _batch_norm_backward(
@@ -106,12 +106,12 @@ def _batch_norm_backward(
 ) -> tuple[Tensor | None, ...]:
     """The batch is its one shard. Outside training the statistics are constants, so their sums do not count."""
     mean, invstd = (save_mean, save_invstd) if train else (running_mean, (running_var + eps).rsqrt())
-    plain, moment, by_weight, by_bias = normalise.batch_norm_backward_reduce(
+    plain, moment, by_weight, by_bias = batchnorm.batch_norm_backward_reduce(
         grad_out, input, mean, invstd, weight, True, True, True
     )
     sums = (plain, moment) if train else (zeros_like(plain), zeros_like(moment))
     count = full((), input.numel() // max(input.shape[1], 1))
-    by_input = normalise.batch_norm_backward_elemt(grad_out, input, mean, invstd, weight, *sums, count)
+    by_input = batchnorm.batch_norm_backward_elemt(grad_out, input, mean, invstd, weight, *sums, count)
     dtype = (input if weight is None else weight).dtype
     return tuple(
         each if wanted else None
@@ -131,9 +131,9 @@ def _weight_norm_backward(
 
 
 NORM: Table = {
-    **{name: Packet(getattr(normalise, name), *numbered(2)) for name in normalise.__all__},
-    "batch_norm_backward_reduce": Packet(normalise.batch_norm_backward_reduce, *numbered(4)),
-    "native_batch_norm": Packet(normalise.native_batch_norm, "out", "save_mean", "save_invstd"),
+    **{name: Packet(getattr(batchnorm, name), *numbered(2)) for name in batchnorm.__all__},
+    "batch_norm_backward_reduce": Packet(batchnorm.batch_norm_backward_reduce, *numbered(4)),
+    "native_batch_norm": Packet(batchnorm.native_batch_norm, "out", "save_mean", "save_invstd"),
     "native_batch_norm_backward": formula(_batch_norm_backward, *numbered(3)),
     "_native_batch_norm_legit_functional": formula(_batch_norm_functional),
     "_weight_norm": Packet(normalise.weight_norm),

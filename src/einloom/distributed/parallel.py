@@ -16,9 +16,9 @@ from einloom.distributed.group import get_world_size, is_initialized
 from einloom.ir.dtype import float64
 from einloom.nn.module import Module
 from einloom.nn.normalisation import BatchNorm, BatchNorm1d, BatchNorm2d, BatchNorm3d
+from einloom.ops.batchnorm import normalised_by
 from einloom.ops.create import full, tensor
 from einloom.ops.join import stack
-from einloom.ops.normalise import normalised_by
 from einloom.ops.pointwise import where
 from einloom.ops.statistics import moments
 

@@ -31,45 +31,39 @@ from einloom.ops.activation import (
 from einloom.ops.alignment import ctc_loss
 from einloom.ops.attention import cached_attention, scaled_dot_product_attention
 from einloom.ops.bags import embedding_bag
+from einloom.ops.batchnorm import batch_norm, instance_norm
 from einloom.ops.conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from einloom.ops.dropout import alpha_dropout, dropout, dropout1d, dropout2d, dropout3d
-from einloom.ops.gather import embedding
+from einloom.ops.gather import embedding, one_hot
 from einloom.ops.interpolate import interpolate
 from einloom.ops.linalg import bilinear, linear
 from einloom.ops.loss import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
-    cosine_embedding_loss,
-    cosine_similarity,
     cross_entropy,
     gaussian_nll_loss,
-    hinge_embedding_loss,
     huber_loss,
     kl_div,
     l1_loss,
-    margin_ranking_loss,
     mse_loss,
-    multi_margin_loss,
-    multilabel_margin_loss,
     multilabel_soft_margin_loss,
     nll_loss,
-    one_hot,
-    pairwise_distance,
     poisson_nll_loss,
     smooth_l1_loss,
     soft_margin_loss,
+)
+from einloom.ops.margins import (
+    cosine_embedding_loss,
+    cosine_similarity,
+    hinge_embedding_loss,
+    margin_ranking_loss,
+    multi_margin_loss,
+    multilabel_margin_loss,
+    pairwise_distance,
     triplet_margin_loss,
 )
 from einloom.ops.norm import pdist
-from einloom.ops.normalise import (
-    batch_norm,
-    group_norm,
-    instance_norm,
-    layer_norm,
-    local_response_norm,
-    normalize,
-    rms_norm,
-)
+from einloom.ops.normalise import group_norm, layer_norm, local_response_norm, normalize, rms_norm
 from einloom.ops.pad import pad
 from einloom.ops.patches import fold, lp_pool1d, lp_pool2d, lp_pool3d, unfold
 from einloom.ops.pointwise import tanh

@@ -70,6 +70,7 @@ class Module(Parameterised):
         self.training = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What a call computes. Call the module itself, so that its hooks run."""
         raise NotImplementedError(f"{type(self).__name__} defines no forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -152,7 +153,7 @@ class Module(Parameterised):
         return members
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
-        """The modules directly under this one, each once."""
+        """The modules directly under this one, each once, with their names."""
         first: dict[int, tuple[str, Module]] = {}
         for name, child in self._members(Module):
             first.setdefault(id(child), (name, child))
@@ -172,9 +173,11 @@ class Module(Parameterised):
         return visit(prefix, self, ())
 
     def children(self) -> Iterator[Module]:
+        """The modules directly under this one, each once."""
         return (child for _, child in self.named_children())
 
     def modules(self) -> Iterator[Module]:
+        """This module and all under it, each once."""
         return (module for _, module in self.named_modules())
 
     def _named(self, own: Callable[[Module], Any], prefix: str, recurse: bool, remove_duplicate: bool) -> _Named:
@@ -193,6 +196,7 @@ class Module(Parameterised):
         return self._named(lambda module: module._members(Parameter), prefix, recurse, remove_duplicate)
 
     def parameters(self, recurse: bool = True) -> Iterator[Tensor]:
+        """Every parameter, once."""
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
     def named_buffers(self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True) -> _Named:
@@ -200,6 +204,7 @@ class Module(Parameterised):
         return self._named(Module._own_buffers, prefix, recurse, remove_duplicate)
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """Every buffer, once."""
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
     def _find(self, what: str, target: str, among: Iterator[tuple[str, Any]]) -> Any:
@@ -209,12 +214,15 @@ class Module(Parameterised):
         raise AttributeError(f"{type(self).__name__} has no {what} {target!r}")
 
     def get_submodule(self, target: str) -> Module:
+        """The module under a dotted name."""
         return self._find("submodule", target, self.named_modules(remove_duplicate=False))
 
     def get_parameter(self, target: str) -> Parameter:
+        """The parameter under a dotted name."""
         return self._find("parameter", target, self.named_parameters(remove_duplicate=False))
 
     def get_buffer(self, target: str) -> Tensor:
+        """The buffer under a dotted name."""
         return self._find("buffer", target, self.named_buffers(remove_duplicate=False))
 
     def _state(self, prefix: str = "") -> dict[str, Tensor]:
@@ -313,21 +321,27 @@ class Module(Parameterised):
         return self
 
     def cpu(self) -> Self:
+        """Moves the parameters and buffers to the CPU."""
         return self.to("cpu")
 
     def cuda(self, device: Any = None) -> Self:
+        """Moves the parameters and buffers to a GPU."""
         return self.to("cuda" if device is None else device)
 
     def half(self) -> Self:
+        """Converts the floating-point parameters and buffers to float16."""
         return self.to(float16)
 
     def bfloat16(self) -> Self:
+        """Converts the floating-point parameters and buffers to bfloat16."""
         return self.to(bfloat16)
 
     def float(self) -> Self:
+        """Converts the floating-point parameters and buffers to float32."""
         return self.to(float32)
 
     def double(self) -> Self:
+        """Converts the floating-point parameters and buffers to float64."""
         return self.to(float64)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
@@ -355,9 +369,11 @@ class Module(Parameterised):
         return self
 
     def eval(self) -> Self:
+        """Takes this module and all under it out of training mode."""
         return self.train(False)
 
     def extra_repr(self) -> str:
+        """The settings that `repr` shows."""
         return ""
 
     @recursive_repr()

@@ -27,6 +27,8 @@ class Stateless(Module):
             own = inspect.signature(cls.function).parameters
             names = cls.order.split() or [name for name in list(own)[cls.inputs :] if name != "training"]
             cls._options, cls._takes_mode = inspect.Signature([own[name] for name in names]), "training" in own
+            if cls.__init__ is Stateless.__init__:
+                cls.__init__ = _with_signature(cls._options)  # type: ignore[method-assign]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
@@ -46,3 +48,14 @@ class Stateless(Module):
     def extra_repr(self) -> str:
         shown = (name for name in self._options.parameters if name not in self._buffer_names)
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
+
+
+def _with_signature(options: inspect.Signature) -> Callable[..., None]:
+    """`Stateless.__init__`, under the arguments that `help` and notebooks should show."""
+
+    def __init__(self: Stateless, *args: Any, **kwargs: Any) -> None:
+        Stateless.__init__(self, *args, **kwargs)
+
+    own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    vars(__init__)["__signature__"] = inspect.Signature([own, *options.parameters.values()])
+    return __init__

@@ -14,16 +14,11 @@ from einloom.core.tensor import Tensor, axis_number
 from einloom.ops.gather import gather
 from einloom.ops.join import cat, flip
 from einloom.ops.pointwise import where
-from einloom.ops.sort import nonzero
-from einloom.ops.view import movedim, transpose
 
 __all__ = [
-    "argwhere", "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "column_stack", "concatenate", "dstack",
-    "fliplr", "flipud", "hstack", "meshgrid", "moveaxis", "ravel", "swapaxes", "swapdims", "take_along_dim",
-    "tensor_split", "vstack",
+    "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "column_stack", "dstack", "fliplr", "flipud",
+    "hstack", "meshgrid", "ravel", "take_along_dim", "tensor_split", "vstack",
 ]  # fmt: skip
-
-argwhere, concatenate, moveaxis, swapaxes, swapdims = nonzero, cat, movedim, transpose, transpose
 
 
 def _listed(tensors: Sequence[Any]) -> list[Tensor]:

@@ -22,7 +22,7 @@ from einloom.ir.dtype import bool_, int64
 from einloom.ir.graph import Shape
 from einloom.ir.index import Axis, Index, indices, make_axes, volume
 from einloom.ops.create import tensor
-from einloom.ops.view import checked_index, position_in
+from einloom.ops.positions import checked_index, position_in
 
 Picks = Sequence[Tensor | None]  # for each dimension, the tensor that indexes it
 _PLAIN = {int, type(None), type(...)}

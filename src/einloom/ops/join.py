@@ -16,7 +16,7 @@ from einloom.ir.index import Index
 from einloom.notation.einsum import einsum
 from einloom.ops.view import axis_numbers, unsqueeze
 
-__all__ = ["cat", "concat", "deinterleave_even", "deinterleave_odd", "flip", "interleave", "stack"]
+__all__ = ["cat", "deinterleave_even", "deinterleave_odd", "flip", "interleave", "stack"]
 
 
 @operator
@@ -34,9 +34,6 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         pieces.append(([end * (each == dim) for each in range(part.ndim)], node(part)))
         end += part.shape[dim]
     return wrap(joined((*before, end, *after), pieces, reduce(promote_types, [each.dtype for each in given])))
-
-
-concat = cat
 
 
 @operator

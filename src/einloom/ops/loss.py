@@ -1,4 +1,4 @@
-"""Loss functions."""
+"""Likelihood and regression losses, and how any loss is reduced."""
 
 from __future__ import annotations
 
@@ -8,8 +8,6 @@ from typing import Any
 
 from einloom.core.convert import operand
 from einloom.core.formula import (
-    broadcast_shapes,
-    define,
     element,
     elementwise,
     floating,
@@ -20,18 +18,15 @@ from einloom.core.formula import (
 )
 from einloom.core.jit import operator
 from einloom.core.tensor import Tensor
-from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import int64
 from einloom.ir.expr import Expr
-from einloom.ir.index import Index, indices, make_axes
+from einloom.ir.index import indices, make_axes
 from einloom.ops.activation import soft_relu
-from einloom.ops.create import to, zeros_like
-from einloom.ops.norm import norm
-from einloom.ops.normalise import normalize
+from einloom.ops.create import to
 from einloom.ops.pointwise import where
+from einloom.ops.positions import checked_index
 from einloom.ops.softmax import log_softmax
-from einloom.ops.view import checked_index
 
 
 def reduced(losses: Tensor, reduction: str, total_weight: Tensor | None = None) -> Tensor:
@@ -42,7 +37,7 @@ def reduced(losses: Tensor, reduction: str, total_weight: Tensor | None = None) 
     return losses.sum() if reduction == "sum" else losses
 
 
-def _class_dim(input: Tensor, weight: Tensor | None) -> int:
+def class_dim(input: Tensor, weight: Tensor | None) -> int:
     dim = min(1, input.ndim - 1)
     if dim < 0 or not input.dtype.is_floating_point:
         raise ValueError(
@@ -55,7 +50,7 @@ def _class_dim(input: Tensor, weight: Tensor | None) -> int:
 
 def picked_scores(scores: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> tuple[Tensor, Tensor]:
     """The weighted, negated score of each target class, and its weight. Both are 0 for an ignored target."""
-    dim = _class_dim(scores, weight)
+    dim = class_dim(scores, weight)
     if target.shape != scores.shape[:dim] + scores.shape[dim + 1 :] or not target.dtype.is_integer:
         raise ValueError(
             f"scores of shape {scores.shape} need one integer class each, not {target.dtype.name} {target.shape}"
@@ -92,7 +87,7 @@ def cross_entropy(
     input, target = operand(input), operand(target)
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, not {label_smoothing}")
-    dim = _class_dim(input, weight)
+    dim = class_dim(input, weight)
     scores = log_softmax(input, dim, input.dtype.compute)
     classes = scores.shape[dim]
     weighted = scores if weight is None else scores * operand(weight).reshape(classes, *[1] * (input.ndim - dim - 1))
@@ -109,7 +104,7 @@ def cross_entropy(
     return to(reduced(losses, reduction, weights), input.dtype)
 
 
-def _loss(
+def pointwise_loss(
     function: Callable[..., Expr], reduction: str, input: Any, target: Any, *settings: Any, weight: Any = None
 ) -> Tensor:
     """A pointwise loss, reduced before it is rounded. As in PyTorch, a weighted mean divides by the count."""
@@ -120,8 +115,8 @@ def _loss(
 
 def _weighted_mean(function: Callable[..., Expr], reduction: str, input: Any, target: Any, weight: Any) -> Tensor:
     if weight is None or reduction != "mean":
-        return _loss(function, reduction, input, target, weight=weight)
-    return _loss(function, "sum", input, target, weight=weight) / operand(weight).sum()
+        return pointwise_loss(function, reduction, input, target, weight=weight)
+    return pointwise_loss(function, "sum", input, target, weight=weight) / operand(weight).sum()
 
 
 @operator
@@ -148,7 +143,7 @@ def huber_loss(
     """Half the squared difference up to `delta`, and a straight line beyond."""
     if not delta > 0:
         raise ValueError(f"delta must be positive, not {delta}")
-    return _loss(_huber, reduction, input, target, delta, weight=weight)
+    return pointwise_loss(_huber, reduction, input, target, delta, weight=weight)
 
 
 @operator
@@ -158,16 +153,16 @@ def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", be
         raise ValueError(f"beta must not be negative, not {beta}")
     if beta == 0:
         return l1_loss(input, target, reduction=reduction)
-    return _loss(lambda x, y, beta: _huber(x, y, beta) * (1 / beta), reduction, input, target, beta)
+    return pointwise_loss(lambda x, y, beta: _huber(x, y, beta) * (1 / beta), reduction, input, target, beta)
 
 
 @operator
 def soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """`log(1 + exp(-target * input))`."""
-    return _loss(lambda x, y: soft_relu(-(x * y)), reduction, input, target)
+    return pointwise_loss(lambda x, y: soft_relu(-(x * y)), reduction, input, target)
 
 
-def _same_shape(input: Any, target: Any) -> None:
+def check_same_shape(input: Any, target: Any) -> None:
     if operand(input).shape != operand(target).shape:
         raise ValueError(
             f"a target of shape {operand(target).shape} does not match an input of shape {operand(input).shape}"
@@ -185,8 +180,8 @@ def binary_cross_entropy(
         yes = p.eq(0).where(-100, p.eq(0).where(1, p).apply("log").maximum(-100))
         return -y * yes - (1 - y) * p.eq(1).where(-100, (-p.eq(1).where(0, p)).apply("log1p"))
 
-    _same_shape(input, target)
-    return _loss(formula, reduction, input, target, weight=weight)
+    check_same_shape(input, target)
+    return pointwise_loss(formula, reduction, input, target, weight=weight)
 
 
 @operator
@@ -206,8 +201,8 @@ def binary_cross_entropy_with_logits(
         shared = (x < 0).where(x, -x).apply("exp").apply("log1p_unit")
         return y * boost * ((x < 0).where(yes, 0) + shared) + (1 - y) * ((x < 0).where(0, no) + shared)
 
-    _same_shape(input, target)
-    return _loss(formula, reduction, input, target, 1 if pos_weight is None else pos_weight, weight=weight)
+    check_same_shape(input, target)
+    return pointwise_loss(formula, reduction, input, target, 1 if pos_weight is None else pos_weight, weight=weight)
 
 
 @operator
@@ -219,8 +214,8 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
         return weight * weight.eq(0).where(0, (y if log_target else y.eq(0).where(1, y).apply("log")) - x)
 
     if reduction == "batchmean":
-        return _loss(formula, "sum", input, target) / (operand(input).shape or (1,))[0]
-    return _loss(formula, reduction, input, target)
+        return pointwise_loss(formula, "sum", input, target) / (operand(input).shape or (1,))[0]
+    return pointwise_loss(formula, reduction, input, target)
 
 
 @operator
@@ -241,7 +236,7 @@ def poisson_nll_loss(
         stirling = large * large.apply("log") - large + (large * (2 * math.pi)).apply("log") * 0.5
         return loss + (y > 1).where(stirling, 0) if full else loss
 
-    return _loss(formula, reduction, input, target, eps)
+    return pointwise_loss(formula, reduction, input, target, eps)
 
 
 @operator
@@ -257,29 +252,7 @@ def gaussian_nll_loss(
 
     if isinstance(var, Tensor) and var.shape == operand(input).shape[:-1]:
         var = var[..., None]
-    return _loss(formula, reduction, input, target, var, eps)
-
-
-def _hinge(x: Expr) -> Expr:
-    return (x < 0).where(0, x)
-
-
-@operator
-def hinge_embedding_loss(input: Tensor, target: Tensor, margin: float = 1.0, *, reduction: str = "mean") -> Tensor:
-    """`input` where the target is 1, and `max(0, margin - input)` where it is -1."""
-
-    def formula(x: Expr, y: Expr, margin: Expr) -> Expr:
-        return y.ne(-1).where(x, 0) + y.ne(1).where(_hinge(margin - x), 0)
-
-    return _loss(formula, reduction, input, target, margin)
-
-
-@operator
-def margin_ranking_loss(
-    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, *, reduction: str = "mean"
-) -> Tensor:
-    """`max(0, margin - target * (input1 - input2))`."""
-    return _loss(lambda a, b, y, margin: _hinge(margin - y * (a - b)), reduction, input1, input2, target, margin)
+    return pointwise_loss(formula, reduction, input, target, var, eps)
 
 
 @operator
@@ -288,102 +261,3 @@ def multilabel_soft_margin_loss(
 ) -> Tensor:
     """`binary_cross_entropy_with_logits`, averaged over the classes in the last dimension."""
     return reduced(binary_cross_entropy_with_logits(input, target, weight, reduction="none").mean(-1), reduction)
-
-
-@operator
-def multi_margin_loss(
-    input: Tensor,
-    target: Tensor,
-    p: int = 1,
-    margin: float = 1.0,
-    weight: Tensor | None = None,
-    *,
-    reduction: str = "mean",
-) -> Tensor:
-    """The hinge loss of the target's score against each other class, to the power `p`, averaged over the classes."""
-    input, target = operand(input), operand(target)
-    if p not in (1, 2) or input.ndim > 2:
-        raise ValueError(f"multi_margin_loss takes p of 1 or 2 and at most a matrix, not {p} and {input.shape}")
-    classes = input.shape[_class_dim(input, weight)]
-    own = one_hot(target, classes) == 1
-    hinges = (margin - where(own, input, 0).sum(-1, True) + input).relu() ** p
-    losses = where(own, 0, hinges).mean(-1)
-    return reduced(losses if weight is None else losses * operand(weight)[target], reduction)
-
-
-@operator
-def multilabel_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    """The hinge loss of each target class against each other class. A row of `target` lists classes up to a -1."""
-    _same_shape(input, target)
-    input, target = operand(input), operand(target)
-    classes, listed = input.shape[-1], (target < 0).cumsum(-1) == 0
-    labels = where(listed, target, 0)
-    is_target = zeros_like(labels).scatter_add(-1, labels, to(listed, labels.dtype)) > 0
-    hinges = (1 - input.gather(-1, labels)[..., None] + input[..., None, :]).relu()
-    return reduced(where(listed[..., None] & ~is_target[..., None, :], hinges, 0).sum((-2, -1)) / classes, reduction)
-
-
-@operator
-def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
-    """The cosine of the angle between vectors along `dim`. A length counts as at least `eps`."""
-    shape = broadcast_shapes(operand(x1).shape, operand(x2).shape)
-    a, b = (normalize(operand(x).expand(shape), 2, dim, eps) for x in (x1, x2))
-    return (a * b).sum(dim)
-
-
-@operator
-def cosine_embedding_loss(
-    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, *, reduction: str = "mean"
-) -> Tensor:
-    """`1 - cosine` where the target is 1, and `max(0, cosine - margin)` where it is -1."""
-
-    def formula(cosine: Expr, y: Expr, margin: Expr) -> Expr:
-        return y.eq(1).where(1 - cosine, 0) + y.eq(-1).where(_hinge(cosine - margin), 0)
-
-    return _loss(formula, reduction, cosine_similarity(input1, input2, -1), target, margin)
-
-
-@operator
-def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
-    """The `p`-norm of `x1 - x2 + eps` along the last dimension."""
-    return norm(operand(x1) - x2 + eps, p, -1, keepdim)
-
-
-@operator
-def triplet_margin_loss(
-    anchor: Tensor,
-    positive: Tensor,
-    negative: Tensor,
-    margin: float = 1.0,
-    p: float = 2.0,
-    eps: float = 1e-6,
-    swap: bool = False,
-    *,
-    reduction: str = "mean",
-) -> Tensor:
-    """How far the anchor is from being `margin` nearer to the positive example than to the negative one."""
-    if not margin > 0:
-        raise ValueError(f"margin must be positive, not {margin}")
-    near, far = (pairwise_distance(anchor, other, p, eps) for other in (positive, negative))
-    far = far.minimum(pairwise_distance(positive, negative, p, eps)) if swap else far
-    return _loss(lambda near, far, margin: _hinge(margin + near - far), reduction, near, far, margin)
-
-
-@operator
-def _one_hot(labels: Tensor, classes: int) -> Tensor:
-    def value(*index: Index) -> Expr:
-        label = element(labels, index[:-1], int64)
-        refuse((label < 0) | (label >= classes), ValueError(f"a class number is not between 0 and {classes - 1}"))
-        return label.eq(ex.position(index[-1])).cast(int64)
-
-    return define((*labels.shape, classes), value, int64)
-
-
-def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """A last dimension that is 1 at each class number, and 0 elsewhere. By default the largest sets its size."""
-    labels = operand(tensor)
-    if not labels.dtype.is_integer:
-        raise TypeError(f"class numbers must be integers, not {labels.dtype.name}")
-    if num_classes != -1 and num_classes < 1:
-        raise ValueError(f"num_classes must be positive, not {num_classes}")
-    return _one_hot(labels, max(int(labels.max()), 0) + 1 if num_classes == -1 else num_classes)

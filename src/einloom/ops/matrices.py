@@ -1,18 +1,20 @@
-"""Diagonals, and the products that are a reshaped matrix product or a broadcast."""
+"""Diagonals, triangles, and the products that are a reshaped matrix product or a broadcast."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from einloom.core.convert import operand
-from einloom.core.formula import broadcast_shapes
+from einloom.core.formula import broadcast_shapes, define, element
 from einloom.core.jit import operator
 from einloom.core.tensor import Tensor, axis_number
+from einloom.ir import expr as ex
+from einloom.ir.index import Index
 from einloom.ops.create import clone, zeros
 from einloom.ops.scatter import diagonal_scatter
 
-__all__ = ["baddbmm", "cross", "diag", "diag_embed", "inner", "kron", "tensordot", "trace"]
+__all__ = ["baddbmm", "cross", "diag", "diag_embed", "inner", "kron", "tensordot", "trace", "tril", "triu"]
 
 
 @operator
@@ -100,3 +102,22 @@ def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
     if a.ndim != b.ndim or not a.ndim or (a.size(dim), b.size(dim)) != (3, 3):
         raise ValueError(f"cross needs vectors of size 3 in tensors of one rank, not shapes {a.shape} and {b.shape}")
     return a.roll(-1, dim) * b.roll(1, dim) - a.roll(1, dim) * b.roll(-1, dim)
+
+
+def _triangle(input: Tensor, inside: Callable[[Index], Index]) -> Tensor:
+    input = operand(input)
+    if input.ndim < 2:
+        raise ValueError(f"a triangle needs two dimensions, not shape {input.shape}")
+    return define(input.shape, lambda *i: ex.guard([inside(i[-1] - i[-2])], element(input, i)), input.dtype)
+
+
+@operator
+def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    """The elements on and below a diagonal, and zeros above."""
+    return _triangle(input, lambda offset: diagonal - offset)
+
+
+@operator
+def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    """The elements on and above a diagonal, and zeros below."""
+    return _triangle(input, lambda offset: offset - diagonal)

@@ -13,7 +13,6 @@ from einloom.core.formula import store_result
 from einloom.core.jit import operator, pointwise_operator
 from einloom.core.layout import MemoryFormat
 from einloom.core.tensor import Tensor
-from einloom.ir import dtype as dtypes
 from einloom.ops import (
     activation,
     create,
@@ -22,6 +21,8 @@ from einloom.ops import (
     join,
     linalg,
     logic,
+    matrices,
+    naming,
     pointwise,
     reduce,
     samplers,
@@ -39,35 +40,37 @@ from einloom.ops import storage as storages
 from einloom.ops import view as views
 
 Method = Callable[..., Tensor]
+Infix = Callable[[Any, Any], Tensor]
 
 
-def _in_place(function: Method, compiled: Callable[[Method], Method] = pointwise_operator) -> Method:
+@functools.cache
+def _in_place(function: Any) -> Method:
     def write(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return store_result(input, function(input, *args, **kwargs))
 
     functools.update_wrapper(write, function, updated=())
-    write.__name__, write.__doc__ = f"{function.__name__}_", f"`{function.__name__}`, in place."
-    return compiled(write)
+    write.__name__, write.__doc__ = f"{function.__name__}_", f"`{function.__name__}`, in place.\n\n{function.__doc__}"
+    return (pointwise_operator if function.is_pointwise else operator)(write)
 
 
-def _infix(function: Any) -> Callable[[Any, Any], Tensor]:
+def _infix(function: Any) -> Infix:
     return function.binary
 
 
-def _reflected(function: Method) -> Callable[[Any, Any], Tensor]:
+def _reflected(function: Method) -> Infix:
     return _infix(pointwise_operator(lambda input, other: function(other, input)))
 
 
-def _as(dtype: dtypes.DType) -> Method:
-    def converted(input: Tensor, **options: Any) -> Tensor:
-        """The tensor in the dtype that this method is named after."""
-        return create.to(input, dtype, **options)
-
-    return converted
+def _arithmetic(function: Method) -> tuple[Infix, Infix, Infix]:
+    """The methods behind `tensor + other`, `other + tensor` and `tensor += other`."""
+    return _infix(function), _reflected(function), _infix(_in_place(function))
 
 
 class Methods:
-    """Type checkers see this as a base of `Tensor`; at run time its entries are copied there."""
+    """Type checkers see this as a base of `Tensor`; at run time `install` copies its entries there.
+
+    `name = name_ = function` also declares the in-place form. Editors show it as `function`, and `install` derives it.
+    """
 
     __getitem__: ClassVar[Callable[[Any, Any], Tensor]] = index.getitem
     __setitem__: ClassVar[Callable[[Any, Any, Any], None]] = index.setitem
@@ -120,7 +123,7 @@ class Methods:
     expand = views.expand
     contiguous = views.contiguous
     flip = join.flip
-    rename, refine_names, align_to = views.rename, views.refine_names, views.align_to
+    rename, refine_names, align_to = naming.rename, naming.refine_names, naming.align_to
     cummax, cummin, cumprod, cumsum = cumulative.cummax, cumulative.cummin, cumulative.cumprod, cumulative.cumsum
     logcumsumexp = cumulative.logcumsumexp
     gather, index_select, topk = gathers.gather, gathers.index_select, gathers.topk
@@ -135,41 +138,40 @@ class Methods:
     random_, uniform_, normal_ = samplers.random_, samplers.uniform_, samplers.normal_
     masked_select, diagonal_scatter = scatters.masked_select, scatters.diagonal_scatter
     select_scatter, slice_scatter = scatters.select_scatter, scatters.slice_scatter
-    renorm, renorm_ = norms.renorm, _in_place(norms.renorm, operator)
-    addmm, addmm_ = linalg.addmm, _in_place(linalg.addmm, operator)
-    index_add, index_add_ = scatters.index_add, _in_place(scatters.index_add, operator)
-    index_copy, index_copy_ = scatters.index_copy, _in_place(scatters.index_copy, operator)
-    index_fill, index_fill_ = scatters.index_fill, _in_place(scatters.index_fill, operator)
-    masked_scatter, masked_scatter_ = scatters.masked_scatter, _in_place(scatters.masked_scatter, operator)
-    put, put_ = scatters.put, _in_place(scatters.put, operator)
-    scatter, scatter_ = scatters.scatter, _in_place(scatters.scatter, operator)
-    scatter_add, scatter_add_ = scatters.scatter_add, _in_place(scatters.scatter_add, operator)
-    tril, tril_ = scatters.tril, _in_place(scatters.tril, operator)
-    triu, triu_ = scatters.triu, _in_place(scatters.triu, operator)
-    acos, acos_ = special.acos, _in_place(special.acos)
-    acosh, acosh_ = special.acosh, _in_place(special.acosh)
-    addcdiv, addcdiv_ = special.addcdiv, _in_place(special.addcdiv)
-    addcmul, addcmul_ = special.addcmul, _in_place(special.addcmul)
-    asin, asin_ = special.asin, _in_place(special.asin)
-    asinh, asinh_ = special.asinh, _in_place(special.asinh)
-    atan, atan_ = special.atan, _in_place(special.atan)
-    atan2, atan2_ = special.atan2, _in_place(special.atan2)
-    atanh, atanh_ = special.atanh, _in_place(special.atanh)
-    copysign, copysign_ = special.copysign, _in_place(special.copysign)
-    cosh, cosh_ = special.cosh, _in_place(special.cosh)
-    erfc, erfc_ = special.erfc, _in_place(special.erfc)
-    exp2, exp2_ = special.exp2, _in_place(special.exp2)
-    frac, frac_ = special.frac, _in_place(special.frac)
-    heaviside, heaviside_ = special.heaviside, _in_place(special.heaviside)
-    hypot, hypot_ = special.hypot, _in_place(special.hypot)
-    lerp, lerp_ = special.lerp, _in_place(special.lerp)
-    log10, log10_ = special.log10, _in_place(special.log10)
-    logit, logit_ = special.logit, _in_place(special.logit)
-    nan_to_num, nan_to_num_ = special.nan_to_num, _in_place(special.nan_to_num)
-    sinh, sinh_ = special.sinh, _in_place(special.sinh)
-    subtract, subtract_ = special.subtract, _in_place(special.subtract)
-    tan, tan_ = special.tan, _in_place(special.tan)
-    xlogy, xlogy_ = special.xlogy, _in_place(special.xlogy)
+    renorm = renorm_ = norms.renorm
+    addmm = addmm_ = linalg.addmm
+    index_add = index_add_ = scatters.index_add
+    index_copy = index_copy_ = scatters.index_copy
+    index_fill = index_fill_ = scatters.index_fill
+    masked_scatter = masked_scatter_ = scatters.masked_scatter
+    put = put_ = scatters.put
+    scatter = scatter_ = scatters.scatter
+    scatter_add = scatter_add_ = scatters.scatter_add
+    tril = tril_ = matrices.tril
+    triu = triu_ = matrices.triu
+    acos = acos_ = special.acos
+    acosh = acosh_ = special.acosh
+    addcdiv = addcdiv_ = special.addcdiv
+    addcmul = addcmul_ = special.addcmul
+    asin = asin_ = special.asin
+    asinh = asinh_ = special.asinh
+    atan = atan_ = special.atan
+    atan2 = atan2_ = special.atan2
+    atanh = atanh_ = special.atanh
+    copysign = copysign_ = special.copysign
+    cosh = cosh_ = special.cosh
+    erfc = erfc_ = special.erfc
+    exp2 = exp2_ = special.exp2
+    frac = frac_ = special.frac
+    heaviside = heaviside_ = special.heaviside
+    hypot = hypot_ = special.hypot
+    lerp = lerp_ = special.lerp
+    log10 = log10_ = special.log10
+    logit = logit_ = special.logit
+    nan_to_num = nan_to_num_ = special.nan_to_num
+    sinh = sinh_ = special.sinh
+    tan = tan_ = special.tan
+    xlogy = xlogy_ = special.xlogy
     broadcast_to = views.broadcast_to
     chunk = views.chunk
     detach = views.detach
@@ -209,94 +211,87 @@ class Methods:
     softmax = softmaxes.softmax
     log_softmax = softmaxes.log_softmax
 
-    abs, abs_ = pointwise.abs, _in_place(pointwise.abs)
-    add, add_ = pointwise.add, _in_place(pointwise.add)
-    ceil, ceil_ = pointwise.ceil, _in_place(pointwise.ceil)
-    clamp, clamp_ = pointwise.clamp, _in_place(pointwise.clamp)
-    cos, cos_ = pointwise.cos, _in_place(pointwise.cos)
-    div, div_ = pointwise.div, _in_place(pointwise.div)
-    erf, erf_ = pointwise.erf, _in_place(pointwise.erf)
-    exp, exp_ = pointwise.exp, _in_place(pointwise.exp)
-    expm1, expm1_ = pointwise.expm1, _in_place(pointwise.expm1)
-    floor, floor_ = pointwise.floor, _in_place(pointwise.floor)
-    floor_divide, floor_divide_ = pointwise.floor_divide, _in_place(pointwise.floor_divide)
-    fmod, fmod_ = pointwise.fmod, _in_place(pointwise.fmod)
-    log, log_ = pointwise.log, _in_place(pointwise.log)
-    log1p, log1p_ = pointwise.log1p, _in_place(pointwise.log1p)
-    log2, log2_ = pointwise.log2, _in_place(pointwise.log2)
+    abs = abs_ = pointwise.abs
+    add = add_ = pointwise.add
+    ceil = ceil_ = pointwise.ceil
+    clamp = clamp_ = pointwise.clamp
+    cos = cos_ = pointwise.cos
+    div = div_ = pointwise.div
+    erf = erf_ = pointwise.erf
+    exp = exp_ = pointwise.exp
+    expm1 = expm1_ = pointwise.expm1
+    floor = floor_ = pointwise.floor
+    floor_divide = floor_divide_ = pointwise.floor_divide
+    fmod = fmod_ = pointwise.fmod
+    log = log_ = pointwise.log
+    log1p = log1p_ = pointwise.log1p
+    log2 = log2_ = pointwise.log2
     logaddexp = pointwise.logaddexp
-    masked_fill, masked_fill_ = pointwise.masked_fill, _in_place(pointwise.masked_fill)
+    masked_fill = masked_fill_ = pointwise.masked_fill
     maximum = pointwise.maximum
     minimum = pointwise.minimum
-    mul, mul_ = pointwise.mul, _in_place(pointwise.mul)
-    neg, neg_ = pointwise.neg, _in_place(pointwise.neg)
-    pow, pow_ = pointwise.pow, _in_place(pointwise.pow)
-    reciprocal, reciprocal_ = pointwise.reciprocal, _in_place(pointwise.reciprocal)
-    remainder, remainder_ = pointwise.remainder, _in_place(pointwise.remainder)
-    round, round_ = pointwise.round, _in_place(pointwise.round)
-    rsqrt, rsqrt_ = pointwise.rsqrt, _in_place(pointwise.rsqrt)
-    sign, sign_ = pointwise.sign, _in_place(pointwise.sign)
-    sin, sin_ = pointwise.sin, _in_place(pointwise.sin)
-    sqrt, sqrt_ = pointwise.sqrt, _in_place(pointwise.sqrt)
-    square, square_ = pointwise.square, _in_place(pointwise.square)
-    sub, sub_ = pointwise.sub, _in_place(pointwise.sub)
-    tanh, tanh_ = pointwise.tanh, _in_place(pointwise.tanh)
-    trunc, trunc_ = pointwise.trunc, _in_place(pointwise.trunc)
-    relu, relu_ = activation.relu, _in_place(activation.relu)
-    sigmoid, sigmoid_ = activation.sigmoid, _in_place(activation.sigmoid)
-    bitwise_and, bitwise_and_ = logic.bitwise_and, _in_place(logic.bitwise_and)
-    bitwise_left_shift, bitwise_left_shift_ = logic.bitwise_left_shift, _in_place(logic.bitwise_left_shift)
-    bitwise_not, bitwise_not_ = logic.bitwise_not, _in_place(logic.bitwise_not)
-    bitwise_or, bitwise_or_ = logic.bitwise_or, _in_place(logic.bitwise_or)
-    bitwise_right_shift, bitwise_right_shift_ = logic.bitwise_right_shift, _in_place(logic.bitwise_right_shift)
-    bitwise_xor, bitwise_xor_ = logic.bitwise_xor, _in_place(logic.bitwise_xor)
-    eq, eq_ = logic.eq, _in_place(logic.eq)
-    ge, ge_ = logic.ge, _in_place(logic.ge)
-    gt, gt_ = logic.gt, _in_place(logic.gt)
+    mul = mul_ = pointwise.mul
+    neg = neg_ = pointwise.neg
+    pow = pow_ = pointwise.pow
+    reciprocal = reciprocal_ = pointwise.reciprocal
+    remainder = remainder_ = pointwise.remainder
+    round = round_ = pointwise.round
+    rsqrt = rsqrt_ = pointwise.rsqrt
+    sign = sign_ = pointwise.sign
+    sin = sin_ = pointwise.sin
+    sqrt = sqrt_ = pointwise.sqrt
+    square = square_ = pointwise.square
+    sub = sub_ = pointwise.sub
+    tanh = tanh_ = pointwise.tanh
+    trunc = trunc_ = pointwise.trunc
+    relu = relu_ = activation.relu
+    sigmoid = sigmoid_ = activation.sigmoid
+    bitwise_and = bitwise_and_ = logic.bitwise_and
+    bitwise_left_shift = bitwise_left_shift_ = logic.bitwise_left_shift
+    bitwise_not = bitwise_not_ = logic.bitwise_not
+    bitwise_or = bitwise_or_ = logic.bitwise_or
+    bitwise_right_shift = bitwise_right_shift_ = logic.bitwise_right_shift
+    bitwise_xor = bitwise_xor_ = logic.bitwise_xor
+    eq = eq_ = logic.eq
+    ge = ge_ = logic.ge
+    gt = gt_ = logic.gt
     isfinite = logic.isfinite
     isinf = logic.isinf
     isnan = logic.isnan
-    le, le_ = logic.le, _in_place(logic.le)
-    logical_and, logical_and_ = logic.logical_and, _in_place(logic.logical_and)
-    logical_not, logical_not_ = logic.logical_not, _in_place(logic.logical_not)
-    logical_or, logical_or_ = logic.logical_or, _in_place(logic.logical_or)
-    logical_xor, logical_xor_ = logic.logical_xor, _in_place(logic.logical_xor)
-    lt, lt_ = logic.lt, _in_place(logic.lt)
-    ne, ne_ = logic.ne, _in_place(logic.ne)
+    le = le_ = logic.le
+    logical_and = logical_and_ = logic.logical_and
+    logical_not = logical_not_ = logic.logical_not
+    logical_or = logical_or_ = logic.logical_or
+    logical_xor = logical_xor_ = logic.logical_xor
+    lt = lt_ = logic.lt
+    ne = ne_ = logic.ne
 
-    __add__, __radd__, __iadd__ = _infix(add), _reflected(add), _infix(add_)
-    __sub__, __rsub__, __isub__ = _infix(sub), _reflected(sub), _infix(sub_)
-    __mul__, __rmul__, __imul__ = _infix(mul), _reflected(mul), _infix(mul_)
-    __truediv__, __rtruediv__, __itruediv__ = _infix(div), _reflected(div), _infix(div_)
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _infix(floor_divide), _reflected(floor_divide), _infix(floor_divide_)
-    __mod__, __rmod__, __imod__ = _infix(remainder), _reflected(remainder), _infix(remainder_)
-    __pow__, __rpow__, __ipow__ = _infix(pow), _reflected(pow), _infix(pow_)
-    __and__, __rand__, __iand__ = _infix(bitwise_and), _reflected(bitwise_and), _infix(bitwise_and_)
-    __or__, __ror__, __ior__ = _infix(bitwise_or), _reflected(bitwise_or), _infix(bitwise_or_)
-    __xor__, __rxor__, __ixor__ = _infix(bitwise_xor), _reflected(bitwise_xor), _infix(bitwise_xor_)
-    __lshift__, __rlshift__, __ilshift__ = (
-        _infix(bitwise_left_shift),
-        _reflected(bitwise_left_shift),
-        _infix(bitwise_left_shift_),
-    )
-    __rshift__, __rrshift__, __irshift__ = (
-        _infix(bitwise_right_shift),
-        _reflected(bitwise_right_shift),
-        _infix(bitwise_right_shift_),
-    )
+    __add__, __radd__, __iadd__ = _arithmetic(add)
+    __sub__, __rsub__, __isub__ = _arithmetic(sub)
+    __mul__, __rmul__, __imul__ = _arithmetic(mul)
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic(div)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic(floor_divide)
+    __mod__, __rmod__, __imod__ = _arithmetic(remainder)
+    __pow__, __rpow__, __ipow__ = _arithmetic(pow)
+    __and__, __rand__, __iand__ = _arithmetic(bitwise_and)
+    __or__, __ror__, __ior__ = _arithmetic(bitwise_or)
+    __xor__, __rxor__, __ixor__ = _arithmetic(bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic(bitwise_left_shift)
+    __rshift__, __rrshift__, __irshift__ = _arithmetic(bitwise_right_shift)
     __matmul__, __rmatmul__ = _infix(matmul), _reflected(matmul)
     __lt__, __le__, __gt__, __ge__ = _infix(lt), _infix(le), _infix(gt), _infix(ge)
     __eq__: Any = _infix(eq)
     __ne__: Any = _infix(ne)
     __neg__, __abs__, __invert__ = neg, abs, bitwise_not
 
-    half, bfloat16, double, long = _as(dtypes.float16), _as(dtypes.bfloat16), _as(dtypes.float64), _as(dtypes.int64)
-    float, int, bool = _as(dtypes.float32), _as(dtypes.int32), _as(dtypes.bool_)
-
 
 def install(methods: type) -> None:
-    for name, member in vars(methods).items():
-        if name not in ("__module__", "__doc__", "__dict__", "__weakref__", "__hash__", "__annotations__"):
+    """Gives `Tensor` the entries of a class."""
+    members = vars(methods)
+    for name, member in members.items():
+        if name.endswith("_") and name[:-1] in members and members[name[:-1]] is member:
+            setattr(Tensor, name, _in_place(member))
+        elif name not in ("__module__", "__doc__", "__dict__", "__weakref__", "__hash__", "__annotations__"):
             setattr(Tensor, name, member)
 
 

@@ -22,7 +22,7 @@ from einloom.ops.sort import sort
 
 __all__ = [
     "diagonal_scatter", "index_add", "index_copy", "index_fill", "masked_scatter", "masked_select", "put", "scatter",
-    "scatter_add", "scatter_reduce", "select_scatter", "slice_scatter", "tril", "triu",
+    "scatter_add", "scatter_reduce", "select_scatter", "slice_scatter",
 ]  # fmt: skip
 
 
@@ -223,22 +223,3 @@ def slice_scatter(
 def diagonal_scatter(input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     """`input`, with `src` in place of `input.diagonal(offset, dim1, dim2)`."""
     return through_view(input, src, lambda x: x.diagonal(offset, dim1, dim2))
-
-
-def _triangle(input: Tensor, inside: Callable[[Index], Index]) -> Tensor:
-    input = operand(input)
-    if input.ndim < 2:
-        raise ValueError(f"a triangle needs two dimensions, not shape {input.shape}")
-    return define(input.shape, lambda *i: ex.guard([inside(i[-1] - i[-2])], element(input, i)), input.dtype)
-
-
-@operator
-def tril(input: Tensor, diagonal: int = 0) -> Tensor:
-    """The elements on and below a diagonal, and zeros above."""
-    return _triangle(input, lambda offset: diagonal - offset)
-
-
-@operator
-def triu(input: Tensor, diagonal: int = 0) -> Tensor:
-    """The elements on and above a diagonal, and zeros below."""
-    return _triangle(input, lambda offset: offset - diagonal)

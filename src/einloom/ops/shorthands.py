@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from einloom.core.tensor import Tensor
-from einloom.ir.dtype import int8, int16, uint8
-from einloom.ops import arrange, compare, create, matrices, pointwise
+from einloom.ir import dtype as dtypes
+from einloom.ops import aliases, arrange, compare, create, matrices
 from einloom.ops.methods import Methods, install
 
 
@@ -33,18 +33,6 @@ class Shorthands(Methods):
     def type_as(self: Any, other: Tensor) -> Tensor:
         """The tensor in the dtype and on the device of another."""
         return self.to(other)
-
-    def byte(self: Any) -> Tensor:
-        """The tensor as uint8."""
-        return self.to(uint8)
-
-    def char(self: Any) -> Tensor:
-        """The tensor as int8."""
-        return self.to(int8)
-
-    def short(self: Any) -> Tensor:
-        """The tensor as int16."""
-        return self.to(int16)
 
     def new_zeros(self: Any, *size: Any, **options: Any) -> Tensor:
         """`zeros`, by default with this tensor's dtype and device."""
@@ -80,9 +68,54 @@ class Shorthands(Methods):
         """The bytes that the elements would take side by side."""
         return self.numel() * self.element_size()
 
-    new_empty, nelement, clip = new_zeros, Tensor.numel, pointwise.clamp
+    def half(self: Any, **options: Any) -> Tensor:
+        """The tensor as float16."""
+        return create.to(self, dtypes.float16, **options)
+
+    def bfloat16(self: Any, **options: Any) -> Tensor:
+        """The tensor as bfloat16."""
+        return create.to(self, dtypes.bfloat16, **options)
+
+    def float(self: Any, **options: Any) -> Tensor:
+        """The tensor as float32."""
+        return create.to(self, dtypes.float32, **options)
+
+    def double(self: Any, **options: Any) -> Tensor:
+        """The tensor as float64."""
+        return create.to(self, dtypes.float64, **options)
+
+    def byte(self: Any, **options: Any) -> Tensor:
+        """The tensor as uint8."""
+        return create.to(self, dtypes.uint8, **options)
+
+    def char(self: Any, **options: Any) -> Tensor:
+        """The tensor as int8."""
+        return create.to(self, dtypes.int8, **options)
+
+    def short(self: Any, **options: Any) -> Tensor:
+        """The tensor as int16."""
+        return create.to(self, dtypes.int16, **options)
+
+    def int(self: Any, **options: Any) -> Tensor:
+        """The tensor as int32."""
+        return create.to(self, dtypes.int32, **options)
+
+    def long(self: Any, **options: Any) -> Tensor:
+        """The tensor as int64."""
+        return create.to(self, dtypes.int64, **options)
+
+    def bool(self: Any, **options: Any) -> Tensor:
+        """The tensor as bool."""
+        return create.to(self, dtypes.bool_, **options)
+
+    new_empty, nelement, ndimension, split_with_sizes = new_zeros, Tensor.numel, Tensor.dim, aliases.split_with_sizes
+    clip = clip_ = aliases.clip
+    subtract = subtract_ = aliases.subtract
+    multiply = multiply_ = aliases.multiply
+    divide = divide_ = aliases.divide
+    true_divide = true_divide_ = aliases.true_divide
     ravel, tensor_split, take_along_dim = arrange.ravel, arrange.tensor_split, arrange.take_along_dim
-    swapaxes, swapdims, moveaxis, argwhere = arrange.swapaxes, arrange.swapdims, arrange.moveaxis, arrange.argwhere
+    swapaxes, swapdims, moveaxis, argwhere = aliases.swapaxes, aliases.swapdims, aliases.moveaxis, aliases.argwhere
     fliplr, flipud = arrange.fliplr, arrange.flipud
     diag, diag_embed, trace, baddbmm = matrices.diag, matrices.diag_embed, matrices.trace, matrices.baddbmm
     inner, kron, cross = matrices.inner, matrices.kron, matrices.cross

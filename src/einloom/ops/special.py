@@ -21,10 +21,8 @@ from einloom.ops.pointwise import Operand, add, numeric, sub, trunc
 __all__ = [
     "acos", "acosh", "addcdiv", "addcmul", "asin", "asinh", "atan", "atan2", "atanh", "copysign", "cosh", "erfc",
     "exp2", "fmax", "fmin", "frac", "frexp", "heaviside", "hypot", "lerp", "log10", "logit", "nan_to_num", "positive",
-    "rsub", "sinh", "subtract", "tan", "xlogy",
+    "rsub", "sinh", "tan", "xlogy",
 ]  # fmt: skip
-
-subtract = sub
 
 
 def _wide(function: Callable[..., Expr], *operands: Operand) -> Tensor:

@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import functools
 import math
-import operator as builtin
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, TypeVar
 
 from einloom.core.convert import operand
-from einloom.core.formula import broadcast_shapes, element, require
+from einloom.core.formula import broadcast_shapes
 from einloom.core.jit import eager_operator
 from einloom.core.layout import Layout, MemoryFormat
-from einloom.core.names import renamed
 from einloom.core.tensor import Tensor, active, axis_number, make, view
-from einloom.ir import expr as ex
-from einloom.ir.dtype import int64
 from einloom.ir.graph import Shape
 from einloom.ir.index import Index
 from einloom.ops.create import as_shape, to
+from einloom.ops.positions import position_in
 
 __all__ = [
     "broadcast_to", "chunk", "detach", "diagonal", "flatten", "movedim", "narrow", "permute", "reshape", "select",
-    "split", "split_with_sizes", "squeeze", "stop_gradient", "t", "transpose", "unbind", "unflatten", "unsafe_split",
-    "unsafe_split_with_sizes", "unsqueeze",
+    "split", "squeeze", "t", "transpose", "unbind", "unflatten", "unsqueeze",
 ]  # fmt: skip
 
 
@@ -183,33 +179,6 @@ def broadcast_to(input: Tensor, size: Sequence[int]) -> Tensor:
     return expand(operand(input), size)
 
 
-def index_error(value: int, dim: int, size: int, length: int = 1) -> IndexError:
-    what = f"index {value}" if length == 1 else f"a slice of length {length} from index {value}"
-    return IndexError(f"{what} is out of range for dimension {dim} of size {size}")
-
-
-def checked_index(
-    value: ex.Expr, axes: Sequence[Any], dim: int, size: int, length: int = 1, wraps: bool = True
-) -> Index:
-    """A run-time integer as a position that leaves room for `length` elements. A bad one raises an IndexError."""
-    if size < length:
-        raise index_error(0, dim, size, length)
-    word = value.cast(int64)
-    start = (word < 0).where(word + size, word) if wraps and value.dtype.is_signed else word
-    require(axes, (start < 0) | (start > size - length), word, lambda found: index_error(found, dim, size, length))
-    return ex.lookup(start, size - length + 1)
-
-
-def position_in(index: Any, dim: int, size: int, length: int = 1) -> Index | int:
-    """An integer or a 0-d tensor as a checked position. Under a trace, a tensor stays a run-time value."""
-    if isinstance(index, Tensor) and active.get() and index.dtype.is_integer and not index.shape:
-        return checked_index(element(index, ()), (), dim, size, length)
-    value = builtin.index(index)
-    if not 0 <= value + size * (value < 0) <= size - length:
-        raise index_error(value, dim, size, length)
-    return value + size * (value < 0)
-
-
 def _along(input: Tensor, dim: int) -> tuple[Tensor, int]:
     input = operand(input)
     if not input.shape:
@@ -289,33 +258,3 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     shape, strides = list(input.shape), list(input.stride())
     shape[dim], strides[dim] = (shape[dim] - size) // step + 1, strides[dim] * step
     return view(input, [*shape, size], [*strides, input.stride(dim)])
-
-
-def rename(input: Tensor, *names: str | None, **changes: str | None) -> Tensor:
-    """A view with all of its names replaced, or with `old="new"` some of them. `rename(None)` drops them."""
-    for old in changes:
-        input.position(old)
-    if changes and names:
-        raise ValueError("give rename either all of the names or some changes, not both")
-    if changes:
-        return renamed(input, [name and changes.get(name, name) for name in input.names])
-    return renamed(input, None if names == (None,) else names)
-
-
-def refine_names(input: Tensor, *names: str | None) -> Tensor:
-    """A view in which unnamed dimensions have taken names. A name that is there already must stay."""
-    if any(old not in (None, new) for old, new in zip(input.names, names)):
-        raise ValueError(f"cannot refine the names {input.names} to {names}; use rename")
-    return renamed(input, names)
-
-
-def align_to(input: Tensor, *names: str) -> Tensor:
-    """A view with the dimensions in the order of `names`, and one of size 1 for each name that it lacks."""
-    if not set(input.names) <= set(names):
-        raise ValueError(f"cannot align the names {input.names} to {names}: every dimension must be listed")
-    found = [(input.size(name), input.stride(name)) if name in input.names else (1, 0) for name in names]
-    return renamed(view(input, [size for size, _ in found], [stride for _, stride in found]), names)
-
-
-stop_gradient = detach
-unsafe_split = unsafe_split_with_sizes = split_with_sizes = split

@@ -17,9 +17,9 @@ from einloom.ir.index import Index, fixed, make_axes, row_major
 from einloom.ops.create import arange, clone, full, ones, to, zeros
 from einloom.ops.join import cat, stack
 from einloom.ops.pointwise import where
+from einloom.ops.positions import checked_index
 from einloom.ops.segments import Segments, looked_up, summed_at
 from einloom.ops.sort import lexical_order, sorted_integers
-from einloom.ops.view import checked_index
 
 
 def index_dtype(*sizes: int) -> DType:
