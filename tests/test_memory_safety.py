@@ -253,3 +253,26 @@ def test_a_gradient_passes_through_part_of_an_argument_that_a_scan_writes():
 
     x = el.tensor([1.0, 10.0, 100.0])
     assert el.grad(total)(el.tensor(3.0), x).item() == 1 + 2 * 3 * 100 and x.tolist() == [3, 10, 900]
+
+
+def _ending_in(value, dtype=el.float32):
+    values = el.ones(50_000, dtype=dtype)
+    values[-1] = value
+    return values
+
+
+BAD_ARGUMENT = {
+    "a shape": lambda x: x.add_(el.ones(2, 50_000)),
+    "a dtype": lambda x: x.mul_(0.5),
+    "the second `out`": lambda x: el.sort(el.arange(50_000), out=(x, el.zeros(3, dtype=el.int64))),
+    "a divisor": lambda x: x.floor_divide_(_ending_in(0, el.int64) * 2),
+    "too short a source": lambda x: x.masked_scatter_(x > 0, el.arange(49_999)),
+}
+
+
+@pytest.mark.parametrize("name", BAD_ARGUMENT)
+def test_an_operator_checks_its_other_arguments_before_it_writes(name):
+    x = el.full((50_000,), 7)
+    with pytest.raises((ValueError, TypeError, IndexError, ZeroDivisionError)):
+        BAD_ARGUMENT[name](x)
+    assert np.all(x.numpy() == 7)
