@@ -41,6 +41,8 @@ def collectives():
     loss, grads = el.value_and_grad(lambda w: dist.mean_loss((share * w * w).mean(), len(share)))(el.tensor(3.0))
     dist.all_reduce_gradients(grads)
     assert (loss.item(), grads.item()) == (9, 6)
+    dist.all_reduce_gradients([sparse := el.sparse_coo_tensor([[3]], [2.0 * rank], (5,))])
+    assert sparse.to_dense().tolist() == [0, 0, 0, 1, 0]
 
     @el.jit
     def unused(x):  # rank 1 has no use for the first result, and wants the others in the opposite order

@@ -49,6 +49,11 @@ def test_what_is_saved_comes_back(value, path):
     assert described(el.load(path)) == described(value) and os.listdir(path.parent) == [path.name]
 
 
+def test_a_path_may_be_bytes(path):
+    el.save(3, bytes(path))
+    assert el.load(bytes(path)) == 3
+
+
 def test_version_1_still_loads():
     assert described(el.load(VERSION_1)) == described(sample())
 

@@ -101,6 +101,14 @@ def test_moving_between_devices():
         x.to("cuda:99")
 
 
+def test_other_kinds_of_tensor_move_whole_or_not_at_all():
+    q = el.quantize_per_channel(matrix("cpu"), el.ones(3), el.arange(3), 0, el.qint8).cuda()
+    assert q.dequantize().is_cuda and q.cpu().dequantize().tolist() == q.dequantize().tolist() == matrix().tolist()
+    assert el.nested.nested_tensor([[1, 2], [4]]).cuda().sum(1).tolist() == [3, 4]
+    with pytest.raises(el.cuda.DeviceError, match="sparse tensor cannot move"):
+        matrix("cpu").to_sparse().cuda()
+
+
 def test_copies_keep_the_device():
     x = matrix()
     for made in (pickle.loads(pickle.dumps(x)), copy.deepcopy(x), x.clone(), el.tensor(x), x.clone().resize_(4, 4)):

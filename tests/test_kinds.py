@@ -41,6 +41,23 @@ def test_fake_quantisation_at_extremes_and_its_gradient():
         el.quantize_per_tensor(x, 1.0, -1, el.quint8)
 
 
+def test_a_quantised_tensor_stays_on_a_valid_grid():
+    q = el.quantize_per_channel([[1.0, 2.0]], [0.5], [0], 0, el.qint8)
+    assert (q @ [1.0, 1.0]).tolist() == [3] and not el.is_floating_point(q)
+    for cast in (q.float, q.int):
+        with pytest.raises(TypeError, match="a change of dtype"):
+            cast()
+    for scale, zero_point, message in ((np.inf, 0, "finite"), (1.0, 0.5, "must be an integer")):
+        with pytest.raises(ValueError, match=message):
+            el.quantize_per_tensor(el.ones(2), scale, zero_point, el.qint8)
+
+
+@pytest.mark.parametrize("make", [el.Tensor.to_sparse, el.Tensor.to_blocked, el.nested.nested_tensor])
+def test_every_kind_answers_the_everyday_questions(make):
+    x = make(el.ones(2, 3)).cpu().clone(memory_format=el.preserve_format).type_as(el.ones(1).double())
+    assert (x.is_floating_point(), x.element_size(), x.is_cuda, x.half().dtype) == (True, 8, False, el.float16)
+
+
 def attention(x, weight, **options):
     q, k, v = (each.unflatten(-1, (2, 3)).transpose(1, 2) for each in F.linear(x, weight).chunk(3, -1))
     return F.scaled_dot_product_attention(q, k, v, **options).transpose(1, 2).flatten(-2)
@@ -68,6 +85,16 @@ def test_a_nested_batch_matches_its_members(rng, function):
     )
 
 
+@pytest.mark.parametrize("name", ["sum", "mean"])
+@pytest.mark.parametrize("keepdim", [False, True])
+@pytest.mark.parametrize("dims", [(2,), (1, 3), (-1, 2), (1, 2, 3)])
+def test_a_nested_batch_reduces_over_several_dimensions(rng, name, keepdim, dims):
+    members = [el.tensor(rng.standard_normal((2, n, 3), np.float32)) for n in (3, 1)]
+    found = getattr(el.nested.nested_tensor(members), name)(dims, keepdim, dtype=el.float64)
+    assert found.dtype is el.float64
+    assert_close(list(found), [getattr(each[None], name)(dims, keepdim)[0] for each in members])
+
+
 def test_nested_conversions():
     padded, mask = el.arange(12).reshape(2, 3, 2), el.tensor([[True, False, False], [True, True, True]])
     for x in (el.nested.from_mask(padded, mask), el.nested.from_padded(padded, [1, 3])):
@@ -75,6 +102,9 @@ def test_nested_conversions():
         assert x.to_padded_tensor(-1).tolist() == el.where(mask[..., None], padded, -1).tolist()
         assert x.transpose(1, 2).to_padded_tensor(0, (3, 2, 4))[1].tolist() == [[6, 8, 10, 0], [7, 9, 11, 0]]
         assert el.nested.nested_tensor_from_jagged(x.values(), x.offsets())[1].tolist() == padded[1].tolist()
+    assert x[-1].shape == (3, 2) and x.sum((0, 1, 2), True).shape == (1, 1, 1)
+    with pytest.raises(IndexError, match="index 2 is out of range for a nested tensor"):
+        x[2]
     for bad in (lambda: x + padded, lambda: el.nested.from_padded(padded, [1, 4]), lambda: x.sum(0)):
         with pytest.raises(ValueError):
             bad()
@@ -96,6 +126,7 @@ def test_blocked_weights_give_the_dense_results(dtype, rows):
         tolerance,
     )
     assert el.explain(F.linear, x, weight.to_blocked()).plan.packed
+    assert el.explain(F.linear, x, weight.float().to_blocked().clone().to(dtype)).plan.packed
 
 
 def test_a_packed_copy_is_never_stale():

@@ -114,6 +114,22 @@ def test_unsorted_and_repeated_csr_columns_are_coalesced():
     assert (x.crow_indices().tolist(), x.col_indices().tolist(), x.values().tolist()) == ([0, 2, 2], [0, 2], [2, 4])
 
 
+def test_a_write_keeps_the_dtype_or_is_refused():
+    integers, floats = el.tensor([[0, 3]]).to_sparse(), el.tensor([[0.5, 0]]).to_sparse()
+    for write in (lambda: integers.mul_(2.5), lambda: integers.add_(floats), lambda: el.tensor([[1, 1]]).add_(floats)):
+        with pytest.raises(TypeError, match="float32 cannot be written to dtype int64"):
+            write()
+    floats += integers.double()
+    assert (floats.dtype, floats.to_dense().tolist()) == (el.float32, [[0.5, 3]])
+
+
+def test_bad_constructions_are_named():
+    with pytest.raises(ValueError, match="sparse_coo or sparse_csr"):
+        el.ones(2, 2).to_sparse(layout=el.strided)
+    with pytest.raises(TypeError, match="or a size"):
+        el.sparse_coo_tensor()
+
+
 def test_sizes_beyond_any_memory():
     far = 1 << 50
     x = el.sparse_coo_tensor([[far, 1, far], [1, far, 1]], [1.0, 2, 3], (far + 1, far + 1))

@@ -70,9 +70,9 @@ from einloom.runtime.cache import cache_info as cache_info
 from einloom.runtime.device import as_device as _as_device
 from einloom.runtime.threads import get_num_threads as get_num_threads
 from einloom.runtime.threads import set_num_threads as set_num_threads
+from einloom.sparse.create import sparse_coo_tensor as sparse_coo_tensor
+from einloom.sparse.create import sparse_csr_tensor as sparse_csr_tensor
 from einloom.sparse.products import hspmm as hspmm
-from einloom.sparse.tensor import sparse_coo_tensor as sparse_coo_tensor
-from einloom.sparse.tensor import sparse_csr_tensor as sparse_csr_tensor
 
 if TYPE_CHECKING:  # for editors; `__getattr__` imports these
     from einloom import aten as aten

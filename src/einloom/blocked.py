@@ -27,6 +27,9 @@ class Blocked(Kind):
     def shape(self) -> Shape:  # type: ignore[override]
         return self.data.shape
 
+    def holding(self, data: Tensor) -> Blocked:
+        return Blocked(_as_weight(data) if isinstance(data, Tensor) else data)
+
     def to_dense(self, dtype: Any = None, *, masked_grad: bool = True) -> Tensor:
         return to(self.data, dtype=dtype, copy=True)
 
@@ -36,7 +39,7 @@ class Blocked(Kind):
         result = function(*stored(args), **stored(kwargs))
         if not args or args[0] is not self:
             return result
-        return tree.map_leaves(lambda leaf: Blocked(_as_weight(leaf)) if isinstance(leaf, Tensor) else leaf, result)
+        return tree.map_leaves(lambda leaf: self.holding(leaf) if isinstance(leaf, Tensor) else leaf, result)
 
     def __repr__(self) -> str:
         return f"{repr(self.data)[:-1]}, layout=blocked)"

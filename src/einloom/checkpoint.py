@@ -113,6 +113,7 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
 
     Until the new file is whole and on the disk, the previous one stays in place.
     """
+    path = os.fsdecode(path)
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise ValueError(f"cannot save to {path}: it exists, and is not a regular file")
@@ -131,7 +132,7 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
     except safetensors.SafetensorError as error:
         raise OSError(f"cannot save to {path}: {error}") from None
     except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        raise OSError(error.errno, error.strerror, path) from None
     _sync(target.parent)
 
 
@@ -171,8 +172,9 @@ def load(path: str | os.PathLike[str], map_location: str | None = None) -> Any:
 
     The tensors are on the CPU, or on the device `map_location`.
     """
+    path = os.fsdecode(path)
     while True:
-        with open(os.fspath(path), "rb") as file:
+        with open(path, "rb") as file:
             try:
                 with safetensors.safe_open(path, "numpy") as header:
                     if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):  # or else a save has just replaced it

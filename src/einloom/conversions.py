@@ -12,13 +12,15 @@ from einloom.ops.create import to
 from einloom.ops.methods import install
 from einloom.ops.shorthands import Shorthands
 from einloom.quantized.tensor import dequantize
-from einloom.sparse import tensor as sparse
+from einloom.sparse import create as sparse
+from einloom.sparse.mask import sparse_mask
+from einloom.sparse.tensor import Sparse
 
 
-def _sparse_only(name: str) -> Callable[..., sparse.Sparse]:
-    def method(input: Any, *args: Any, **kwargs: Any) -> sparse.Sparse:
+def _sparse_only(name: str) -> Callable[..., Sparse]:
+    def method(input: Any, *args: Any, **kwargs: Any) -> Sparse:
         """PyTorch's method of this name, which only sparse tensors have."""
-        if not isinstance(input, sparse.Sparse):
+        if not isinstance(input, Sparse):
             raise TypeError(f"`{name}` is a method of sparse tensors; see `.to_sparse()`")
         return getattr(input, name)(*args, **kwargs)
 
@@ -35,12 +37,12 @@ class Conversions(Shorthands):
         """The tensor with all of its elements stored."""
         return to(self.to_dense() if isinstance(self, Kind) else self, dtype=dtype)
 
-    def to_sparse_csr(self: Any, dense_dim: int | None = None) -> sparse.Sparse:
+    def to_sparse_csr(self: Any, dense_dim: int | None = None) -> Sparse:
         """The non-zero elements, in the CSR layout."""
         return sparse.to_sparse(self, layout=TensorLayout.sparse_csr, dense_dim=dense_dim)
 
     to_sparse = to_sparse_coo = sparse.to_sparse
-    sparse_mask = sparse.sparse_mask
+    sparse_mask = sparse_mask
     to_blocked = to_mkldnn = blocked.to_blocked
     dequantize = dequantize
     coalesce, resize_as_sparse_ = _sparse_only("coalesce"), _sparse_only("resize_as_sparse_")
@@ -48,4 +50,4 @@ class Conversions(Shorthands):
 
 
 install(Conversions)
-sparse.Sparse.rules["sparse_mask"] = sparse.sparse_mask
+Sparse.rules["sparse_mask"] = sparse_mask

@@ -20,9 +20,10 @@ from einloom.ops.create import chosen_dtype, tensor
 from einloom.ops.view import axis_numbers
 from einloom.quantized import fake
 from einloom.quantized import tensor as quantized
+from einloom.sparse import create as sparse
 from einloom.sparse import products, reductions, structure
-from einloom.sparse import tensor as sparse
-from einloom.sparse.tensor import Sparse
+from einloom.sparse.mask import sparse_mask, values_at
+from einloom.sparse.tensor import Sparse, blank
 
 
 def _plain(function: Callable[..., Any], *outs: str) -> Packet:
@@ -35,7 +36,7 @@ def _plain(function: Callable[..., Any], *outs: str) -> Packet:
 
 
 def _with_dims(sparse_dim: int, dense_dim: int, size: Sequence[int], *parts: Tensor, **options: Any) -> Sparse:
-    made = sparse.blank(size, sparse_dim, dense_dim, chosen_dtype(options.get("dtype"), options.get("device")))
+    made = blank(size, sparse_dim, dense_dim, chosen_dtype(options.get("dtype"), options.get("device")))
     if parts and len((made := sparse.sparse_coo_tensor(*parts, size, **options)).coordinates) != sparse_dim:
         raise ValueError(f"indices of shape {parts[0].shape} do not have {sparse_dim} sparse dimensions")
     return made
@@ -63,7 +64,7 @@ def _softmax(
 
 def _softmax_backward(log: bool, grad_output: Sparse, output: Sparse, dim: int, self: Sparse) -> Sparse:
     output = output.coalesce()
-    gradient, y = sparse.values_at(grad_output, output), output.data
+    gradient, y = values_at(grad_output, output), output.data
     place = output.coordinates, output.offsets, output.sizes, axis_number(dim, output.ndim)
     if log:
         return output.holding(gradient - y.exp() * reductions.totals(*place, gradient))
@@ -75,7 +76,7 @@ def _sum_backward(grad: Any, self: Sparse, dim: Sequence[int]) -> Sparse:
     kept = [each for each in range(count) if each not in dims]
     sizes = tuple(self.shape[each] for each in kept)
     coordinates = structure.stacked([self.coordinates[each] for each in kept], sizes, len(self.data))
-    values = sparse.values_at(grad, Sparse(coordinates, self.data, sizes, False))
+    values = values_at(grad, Sparse(coordinates, self.data, sizes, False))
     shape = [1 if each in dims else self.shape[each] for each in range(count, self.ndim)]
     return self.holding(values.reshape(len(values), *shape).expand(self.data.shape).contiguous())
 
@@ -84,7 +85,7 @@ def _to_dense_backward(grad: Tensor, input: Any, masked_grad: bool | None = None
     if isinstance(input, Sparse):
         if masked_grad is False:
             return sparse.to_sparse(grad, len(input.coordinates), layout=input.layout)
-        return sparse.sparse_mask(grad, input)
+        return sparse_mask(grad, input)
     return to_blocked(grad, input.dtype) if isinstance(input, Blocked) else grad.to(input.dtype)
 
 
@@ -103,7 +104,7 @@ SPARSE: Table = {
     "_sparse_csr_tensor_unsafe": _plain(sparse.sparse_csr_tensor),
     "_sparse_log_softmax": _plain(partial(_softmax, reductions.log_softmax)),
     "_sparse_log_softmax_backward_data": _plain(partial(_softmax_backward, True)),
-    "sparse_mask": _plain(sparse.sparse_mask),
+    "sparse_mask": _plain(sparse_mask),
     "sparse_sampled_addmm": _plain(products.sampled_addmm),
     "_sparse_softmax": _plain(partial(_softmax, reductions.softmax)),
     "_sparse_softmax_backward_data": _plain(partial(_softmax_backward, False)),

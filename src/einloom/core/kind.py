@@ -10,7 +10,9 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from einloom.core import tree
 from einloom.core.tensor import Tensor, TraceError, active, axis_number
+from einloom.ir import dtype as dtypes
 from einloom.ir.graph import Shape
+from einloom.runtime.device import Device
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -58,8 +60,18 @@ class Kind:
         return self.data.dtype
 
     @property
-    def device(self) -> str:
+    def device(self) -> Device:
         return self.data.device
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.data.is_cuda
+
+    def is_floating_point(self) -> bool:
+        return self.data.is_floating_point()
+
+    def element_size(self) -> int:
+        return self.data.element_size()
 
     @property
     def ndim(self) -> int:
@@ -111,8 +123,17 @@ class Kind:
     def to(self, *args: Any, **kwargs: Any) -> Self:
         return self.holding(self.data.to(*args, **kwargs))
 
-    def clone(self) -> Self:
-        return self.holding(self.data.clone())
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def cuda(self, device: Any = None, non_blocking: bool = False) -> Self:
+        return self.to(device="cuda" if device is None else device, non_blocking=non_blocking)
+
+    def type_as(self, other: Any) -> Self:
+        return self.to(other.device, other.dtype)
+
+    def clone(self, **options: Any) -> Self:
+        return self.holding(self.data.clone(**options))
 
     def detach(self) -> Self:
         return self.holding(self.data.detach())
@@ -137,8 +158,11 @@ for _method in ("neg", "abs", "lt", "le", "gt", "ge", "eq", "ne"):
     setattr(Kind, f"__{_method}__", _forward(_method, False))
 for _symbol, _method in {"add": "add_", "sub": "sub_", "mul": "mul_", "truediv": "div_"}.items():
     setattr(Kind, f"__i{_symbol}__", _forward(_method, False))
-for _method in ("half", "bfloat16", "float", "double", "int", "long", "bool"):
-    setattr(Kind, _method, lambda self, name=_method: self.holding(getattr(self.data, name)()))
+for _method, _dtype in {
+    "half": dtypes.float16, "bfloat16": dtypes.bfloat16, "float": dtypes.float32, "double": dtypes.float64,
+    "int": dtypes.int32, "long": dtypes.int64, "bool": dtypes.bool_,
+}.items():  # fmt: skip
+    setattr(Kind, _method, lambda self, dtype=_dtype: self.to(dtype))
 
 
 def assigned(target: Any, value: Any) -> Any:
@@ -147,10 +171,14 @@ def assigned(target: Any, value: Any) -> Any:
         return value
     if isinstance(target, tuple | list):
         return tuple(map(assigned, target, value))
-    if isinstance(target, Tensor) and isinstance(value, Tensor):
-        return (target if target.numel() else target.resize_(value.shape)).copy_(value)
-    if type(target) is not type(value):
+    both_dense = isinstance(target, Tensor) and isinstance(value, Tensor)
+    if not both_dense and type(target) is not type(value):
         raise TypeError(f"a {type(value).__name__} result cannot be written to a {type(target).__name__}")
+    dtype = stored(target).dtype
+    if stored(value).dtype.category > dtype.category:
+        raise TypeError(f"a result of dtype {value.dtype.name} cannot be written to dtype {target.dtype.name}")
+    if both_dense:
+        return (target if target.numel() else target.resize_(value.shape)).copy_(value)
     old, new = (tree.leaves(each.holding(None)) for each in (target, value))
     same = len(old) == len(new) and all(a is b or (not isinstance(a, Tensor) and a == b) for a, b in zip(old, new))
     if same and target.data.shape == value.data.shape:
@@ -158,7 +186,7 @@ def assigned(target: Any, value: Any) -> Any:
     elif active.get():
         raise TraceError("a traced function cannot change the structure of a tensor in place; return a new one")
     else:
-        vars(target).update(vars(value.clone()))
+        vars(target).update(vars(value.to(dtype, copy=True)))
     return target
 
 

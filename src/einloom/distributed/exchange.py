@@ -81,9 +81,8 @@ def exchanged(
         flat = cat([each.reshape(-1).to(wire) for each in (*(tensors[place] for place in places), _turn)])
         number = next(_numbers.setdefault(trace, itertools.count()))
         function = _Exchange(label, name and name.replace("PRODUCT", "PROD"), source, bucket_bytes, number)
-        *parts, after = wrap(Host(function, node(flat), (), flat.shape, wire)).split(
-            [*(tensors[place].numel() for place in places), 1]
-        )
+        sizes = [tensors[place].numel() for place in places]
+        *parts, after = wrap(Host(function, node(flat), (), flat.shape, wire)).split([*sizes, 1])
         _turn.copy_(after[0])
         for place, part in zip(places, parts):
             results[place] = part.reshape(tensors[place].shape).to(dtype)

@@ -9,6 +9,7 @@ from einloom.core import tree
 from einloom.core.convert import operand
 from einloom.core.formula import with_derivative
 from einloom.core.jit import operator
+from einloom.core.kind import stored
 from einloom.core.tensor import Tensor, active
 from einloom.distributed.collectives import checked_rank, gathered
 from einloom.distributed.exchange import exchanged
@@ -48,7 +49,8 @@ def all_reduce_gradients(grads: Any, bucket_cap_mb: float = 25) -> None:
     """Replaces each gradient by its mean over the ranks. They travel together, in buckets of at most the given size."""
     if not bucket_cap_mb > 0:
         raise ValueError(f"bucket_cap_mb must be positive, not {bucket_cap_mb}")
-    _average_all([each for each in tree.leaves(grads) if each is not None], math.ceil(min(bucket_cap_mb, 1024) * 2**20))
+    gradients = [each for each in tree.leaves(stored(grads)) if each is not None]
+    _average_all(gradients, math.ceil(min(bucket_cap_mb, 1024) * 2**20))
 
 
 @operator

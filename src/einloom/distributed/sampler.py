@@ -41,7 +41,11 @@ class DistributedSampler:
 
     def _places(self) -> range:
         size, ranks = len(self.dataset), self.num_replicas
-        return range(self.rank, size - size % ranks if self.drop_last else size + -size % ranks * self.pad, ranks)
+        if self.drop_last:
+            size -= size % ranks
+        elif self.pad:
+            size += -size % ranks
+        return range(self.rank, size, ranks)
 
     def __len__(self) -> int:
         return len(self._places())

@@ -17,6 +17,7 @@ from einloom.ops import attention, gather, linalg, normalise, random, view
 from einloom.ops import softmax as dense
 from einloom.ops.create import full_like, to
 from einloom.ops.join import cat
+from einloom.ops.reduce import Dims
 from einloom.ops.segments import rows_at
 
 
@@ -71,15 +72,14 @@ def _matrix(other: Any) -> int:
     return 1
 
 
-_trailing: Any
-for _function, _trailing in (
-    (linalg.linear, lambda *args, **kwargs: 1),
-    (linalg.matmul, _matrix),
-    (normalise.layer_norm, _normalised_dims),
-    (normalise.rms_norm, _normalised_dims),
-    *((each, lambda *args, **kwargs: 0) for each in (random.dropout, gather.embedding, full_like)),
-):
-    Nested.rules[_function.__name__] = partial(_on_rows, _function, _trailing)
+def _register_on_rows(trailing: Callable[..., int], *functions: Callable[..., Tensor]) -> None:
+    Nested.rules.update({each.__name__: partial(_on_rows, each, trailing) for each in functions})
+
+
+_register_on_rows(lambda *args, **kwargs: 0, random.dropout, gather.embedding, full_like)
+_register_on_rows(lambda *args, **kwargs: 1, linalg.linear)
+_register_on_rows(_matrix, linalg.matmul)
+_register_on_rows(_normalised_dims, normalise.layer_norm, normalise.rms_norm)
 
 
 def _inner(input: Nested, dim: int, may_be_ragged: bool = False) -> int:
@@ -100,9 +100,8 @@ def transpose(input: Nested, dim0: int, dim1: int) -> Nested:
 @Nested.rule()
 def unflatten(input: Nested, dim: int, sizes: Any) -> Nested:
     dim = _inner(input, dim)
-    return Nested(
-        input.data.unflatten(dim, sizes), input.lengths, input.ragged + (len(sizes) - 1) * (dim < input.ragged)
-    )
+    ragged = input.ragged + len(sizes) - 1 if dim < input.ragged else input.ragged
+    return Nested(input.data.unflatten(dim, sizes), input.lengths, ragged)
 
 
 @Nested.rule()
@@ -138,22 +137,28 @@ def _softmax(log: bool, input: Nested, dim: int, dtype: Any = None) -> Nested:
 
 
 @operator
-def _pooled(values: Tensor, lengths: Lengths, dim: int, name: str) -> Tensor:
-    dtype = reduction_dtype(name, values.dtype)
-    total = segments(lengths).over("sum", to(values.movedim(dim, 0), dtype.compute))
+def _pooled(values: Tensor, lengths: Lengths, ragged: int, dims: tuple[int, ...], name: str, dtype: Any) -> Tensor:
+    """The sum or mean of each member, over the `ragged` dimension of the values and their other `dims`."""
+    values = to(values, dtype=dtype)
+    result = reduction_dtype(name, values.dtype)
+    values = to(values, result.compute)
+    values = getattr(values, name)(dims, True, dtype=values.dtype) if dims else values
+    total = segments(lengths).over("sum", values.movedim(ragged, 0))
     if name == "mean":
         total = total / to(table(np.array(lengths)), total.dtype).reshape(-1, *[1] * (total.ndim - 1))
-    return to(total, dtype)
+    return to(total, dtype or result).unsqueeze(ragged + 1)
 
 
-def _reduced(name: str, input: Nested, dim: int | None = None, keepdim: bool = False) -> Any:
-    if dim is None:
-        return getattr(input.data, name)()
-    if (dim := _inner(input, dim, True)) == input.ragged - 1:
-        pooled = _pooled(input.data, input.lengths, dim, name)
-        return pooled.unsqueeze(dim + 1) if keepdim else pooled
-    ragged = input.ragged - (dim < input.ragged and not keepdim)
-    return Nested(getattr(input.data, name)(dim, keepdim), input.lengths, ragged)
+def _reduced(name: str, input: Nested, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    dims = view.axis_numbers(() if dim is None else dim, input.ndim)
+    if len(dims) in (0, input.ndim):
+        return getattr(input.data, name)(dtype=dtype).reshape([1] * input.ndim if keepdim else [])
+    dense_dims = tuple(_inner(input, each) for each in dims if each != input.ragged)
+    if input.ragged in dims:
+        pooled = _pooled(input.data, input.lengths, input.ragged - 1, dense_dims, name, dtype)
+        return pooled if keepdim else pooled.squeeze(dims)
+    ragged = input.ragged if keepdim else input.ragged - sum(each < input.ragged for each in dims)
+    return Nested(getattr(input.data, name)(dense_dims, keepdim, dtype=dtype), input.lengths, ragged)
 
 
 Nested.rules.update(softmax=partial(_softmax, False), log_softmax=partial(_softmax, True))

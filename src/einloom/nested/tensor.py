@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator as builtin
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -78,7 +79,9 @@ class Nested(Kind):
         return iter(self.unbind())
 
     def __getitem__(self, member: int) -> Tensor:
-        return self.unbind()[member]
+        if not -len(self) <= (member := builtin.index(member)) < len(self):
+            raise IndexError(f"index {member} is out of range for a nested tensor of {len(self)} members")
+        return self.data.narrow(self.ragged - 1, sum(self.lengths[:member]), self.lengths[member])
 
     def to_padded_tensor(self, padding: float, output_size: Sequence[int] | None = None) -> Tensor:
         least = [max(self.lengths, default=0) if size is None else size for size in self.shape]
@@ -143,11 +146,8 @@ def nested_tensor_from_jagged(values: Tensor, offsets: Any = None, lengths: Any 
 def from_padded(padded: Tensor, lengths: Any, jagged_dim: int = 1) -> Nested:
     """The first `lengths[b]` positions of each member of a padded batch."""
     padded, found = operand(padded), _lengths(lengths)
-    if (
-        not 1 <= jagged_dim < padded.ndim
-        or len(found) != len(padded)
-        or max(found, default=0) > padded.shape[jagged_dim]
-    ):
+    fits = 1 <= jagged_dim < padded.ndim and len(found) == len(padded)
+    if not fits or max(found, default=0) > padded.shape[jagged_dim]:
         raise ValueError(f"lengths {found[:8]} do not fit dimension {jagged_dim} of shape {padded.shape}")
     return Nested(_unpadded(padded.movedim(jagged_dim, 1), found).movedim(0, jagged_dim - 1), found, jagged_dim)
 

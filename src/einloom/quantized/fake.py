@@ -83,11 +83,8 @@ def _observed(
     symmetric: bool,
 ) -> tuple[Tensor, Tensor]:
     least, most, scale, zero_point = state
-    rows = (
-        input.detach().reshape(1, -1)
-        if axis is None
-        else input.detach().movedim(axis, 0).reshape(input.shape[axis], -1)
-    )
+    channels = input.detach()[None] if axis is None else input.detach().movedim(axis, 0)
+    rows = channels.reshape(len(channels), -1)
     for running, seen in ((least, rows.amin(1)), (most, rows.amax(1))):
         seen = seen.reshape(running.shape)
         moved = where(running.isinf(), seen, running + (seen - running) * rate)
@@ -114,10 +111,8 @@ def observed(
     *,
     out: Any = None,
 ) -> tuple[Tensor, Tensor]:
-    axis, state = (
-        axis_number(ch_axis, input.ndim) if per_row_fake_quant else None,
-        (running_min, running_max, scale, zero_point),
-    )
+    axis = axis_number(ch_axis, input.ndim) if per_row_fake_quant else None
+    state = running_min, running_max, scale, zero_point
     if axis is not None and not running_min.numel():  # an observer learns its number of channels at first use
         with suspended():
             for each, value in zip(state, (math.inf, -math.inf, 1, 0)):

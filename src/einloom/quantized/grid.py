@@ -29,7 +29,8 @@ def along(input: Tensor, axis: int | None, parameter: Any) -> Tensor:
 def check(scale: Tensor, zero_point: Tensor, low: float, high: float) -> None:
     if low > high:
         raise ValueError(f"the range from {low} to {high} is empty")
-    refuse(~element((scale > 0).all(), ()), ValueError("a quantisation scale must be positive"))
+    usable = ((scale > 0) & scale.isfinite()).all()
+    refuse(~element(usable, ()), ValueError("a quantisation scale must be positive and finite"))
     inside = ((zero_point >= low) & (zero_point <= high)).all()
     refuse(~element(inside, ()), ValueError(f"a zero point must lie between {low} and {high}"))
 

@@ -33,6 +33,10 @@ class QuantizedType(Enum):
 
     qint8, quint8, qint32 = int8, uint8, int32
 
+    @property
+    def is_floating_point(self) -> bool:
+        return False
+
     def __repr__(self) -> str:
         return f"einloom.{self.name}"
 
@@ -59,7 +63,7 @@ class Quantized(Kind):
     def to(self, *args: Any, **kwargs: Any) -> Quantized:
         if (data := self.data.to(*args, **kwargs)).dtype is not self.data.dtype:
             raise self.refusal("a change of dtype")
-        return self.holding(data)
+        return Quantized(data, self.scale.to(data.device), self.zero_point.to(data.device), self.axis)
 
     def __repr__(self) -> str:
         return (
@@ -81,10 +85,11 @@ def _quantized(input: Any, per_channel: bool | None = None) -> Quantized:
 def _grid(like: Tensor, scale: Any, zero_point: Any, axis: int | None, dtype: QuantizedType) -> tuple[Tensor, Tensor]:
     scale, zero_point = (grid.along(like, axis, each).detach() for each in (scale, zero_point))
     grid.check(scale, zero_point, dtype.value.lowest, dtype.value.highest)
-    fractional, shape = axis is not None and zero_point.is_floating_point(), [-1] * (axis is not None)
-    return clone(to(scale, float64).reshape(shape)), clone(
-        to(zero_point, float32 if fractional else int64).reshape(shape)
-    )
+    if axis is None and zero_point.is_floating_point():
+        refuse(element(zero_point != zero_point.round(), ()), ValueError("a per-tensor zero point must be an integer"))
+    fractional, shape = axis is not None and zero_point.is_floating_point(), [] if axis is None else [-1]
+    scale, zero_point = to(scale, float64), to(zero_point, float32 if fractional else int64)
+    return clone(scale.reshape(shape)), clone(zero_point.reshape(shape))
 
 
 @operator
@@ -133,7 +138,7 @@ def quantize_per_channel(
     input: Tensor, scales: Tensor, zero_points: Tensor, axis: int, dtype: QuantizedType, *, out: Any = None
 ) -> Quantized:
     """The nearest points of a grid for each position of `axis`."""
-    return written(out, _quantize(input, operand(scales), operand(zero_points), axis, dtype))
+    return written(out, _quantize(operand(input), operand(scales), operand(zero_points), axis, dtype))
 
 
 @operator
@@ -240,4 +245,5 @@ def linear(input: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
 def _matmul(input: Any, other: Any) -> Tensor:
     if isinstance(other, Quantized):
         return linear(input, t(other))
-    return linear(other, input) if other.ndim == 1 else linear(operand(other).mT, input).mT.contiguous()
+    other = operand(other)
+    return linear(other, input) if other.ndim == 1 else linear(other.mT, input).mT.contiguous()

@@ -13,7 +13,8 @@ from einloom.ops.join import cat
 from einloom.ops.segments import rows_at
 from einloom.ops.view import axis_numbers
 from einloom.sparse import structure
-from einloom.sparse.tensor import Sparse, blank, can_read, values_at
+from einloom.sparse.mask import values_at
+from einloom.sparse.tensor import Sparse, blank, can_read
 
 _KEEP_ZERO = (
     "abs", "asin", "asinh", "atan", "atanh", "ceil", "erf", "expm1", "floor", "frac", "isinf", "isnan", "log1p",
@@ -50,15 +51,12 @@ def mul(input: Any, other: Any) -> Sparse:
     if is_number(other):
         return input.holding(input.data * other)
     other = other if isinstance(other, Sparse) else operand(other)
-    if broadcast_shapes(input.shape, other.shape) != input.shape or (
-        isinstance(other, Sparse) and other.shape != input.shape
-    ):
+    shape = other.shape if isinstance(other, Sparse) else broadcast_shapes(input.shape, other.shape)
+    if shape != input.shape:
         raise ValueError(f"a sparse tensor of shape {input.shape} cannot be multiplied by shape {other.shape}")
-    if not other.shape:
-        return input.holding(input.data * other)
-    if not isinstance(other, Sparse):
-        return input.holding(input.data * values_at(other.expand(input.shape), input))
-    return input.holding(input.data * values_at(other, input))
+    if isinstance(other, Sparse):
+        return input.holding(input.data * values_at(other, input))
+    return input.holding(input.data * (values_at(other.expand(input.shape), input) if other.shape else other))
 
 
 @Sparse.rule()

@@ -123,10 +123,8 @@ def multiply(*arrays: Array, columns: int) -> tuple[Array, Array, Array]:
     )
     total = int(counts.sum(dtype=np.int64))
     offsets = np.cumsum(counts, dtype=index_dtype(total).numpy)
-    coordinates, values = (
-        allocator((2, total), index_dtype(height, columns).numpy)(),
-        allocator((total,), a_values.dtype)(),
-    )
+    coordinates = allocator((2, total), index_dtype(height, columns).numpy)()
+    values = allocator((total,), a_values.dtype)()
     routines.run(
         _fill, [bounds, *arrays, offsets, *coordinates, values], [columns, words], tasks, 8 * words, 16 * products
     )

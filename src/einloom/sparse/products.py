@@ -64,6 +64,11 @@ def _times_sparse(a: Sparse, b: Sparse) -> Sparse:
     return Sparse(coordinates, to(values, dtype), (a.shape[0], b.shape[1]), True, offsets if a.is_sparse_csr else None)
 
 
+def _dense_times(a: Tensor, b: Sparse) -> Tensor:
+    flipped = b.to_sparse_coo().mT
+    return mm(flipped, a.mT).mT.contiguous() if a.ndim > 1 else mm(flipped, a)
+
+
 @Sparse.rule("matmul", "mm", "mv", "bmm")
 def mm(mat1: Any, mat2: Any, *, out: Any = None) -> Any:
     """`mat1 @ mat2`, where either or both are sparse. The result is sparse only if both are."""
@@ -72,8 +77,7 @@ def mm(mat1: Any, mat2: Any, *, out: Any = None) -> Any:
     if not fits or any(isinstance(each, Sparse) and (each.ndim < 2 or each.dense_dim()) for each in (a, b)):
         raise ValueError(f"cannot multiply shapes {a.shape} and {b.shape}: a sparse one must be a matrix of numbers")
     if not isinstance(a, Sparse):
-        flipped = mm(b.to_sparse_coo().mT, a.mT if a.ndim > 1 else a) if isinstance(b, Sparse) else None
-        return written(out, a @ b if flipped is None else flipped.mT.contiguous() if a.ndim > 1 else flipped)
+        return written(out, _dense_times(a, b) if isinstance(b, Sparse) else a @ b)
     if isinstance(b, Sparse):
         return written(out, _times_sparse(a, b))
     if a.ndim == 2 and b.ndim > 2:  # one matrix for the whole batch
@@ -88,9 +92,8 @@ def mm(mat1: Any, mat2: Any, *, out: Any = None) -> Any:
 def linear(input: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
     if isinstance(weight, Sparse) and not isinstance(input, Sparse):
         input = operand(input)
-        product = (
-            mm(weight, input.reshape(-1, input.shape[-1]).T).T.contiguous().reshape(*input.shape[:-1], len(weight))
-        )
+        columns = mm(weight, input.reshape(-1, input.shape[-1]).T)
+        product = columns.T.contiguous().reshape(*input.shape[:-1], len(weight))
     else:
         product = mm(input, weight.t() if isinstance(weight, Sparse) else operand(weight).t())
     return product if bias is None else product + bias

@@ -35,9 +35,10 @@ def reduce(name: str, input: Sparse, dim: Dims = None, keepdim: bool = False, *,
     dims, count = _dims(input, dim), len(input.coordinates)
     data = to(input.data, dtype or reduction_dtype(name, input.dtype))
     kept = [each for each in range(input.ndim) if keepdim or each not in dims]
-    over = [each - count + 1 for each in dims if each >= count] + [0] * (min(kept, default=count) >= count)
+    is_dense = all(each >= count for each in kept)
+    over = [each - count + 1 for each in dims if each >= count] + ([0] if is_dense else [])
     data = getattr(data, name)(over, keepdim, dtype=data.dtype) if over else data
-    if 0 in over:
+    if is_dense:
         return data
     shape = tuple(1 if each in dims else input.shape[each] for each in kept)
     if min(dims) >= count:

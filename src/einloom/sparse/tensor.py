@@ -1,4 +1,4 @@
-"""The sparse tensor, its constructors and its conversions."""
+"""The sparse tensor, and its conversions to other layouts."""
 
 from __future__ import annotations
 
@@ -10,18 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from einloom.core.convert import copied, operand
 from einloom.core.formula import define, element, known, wrap
-from einloom.core.jit import eager_operator, operator
+from einloom.core.jit import operator
 from einloom.core.kind import Kind, TensorLayout, assigned
 from einloom.core.tensor import Tensor, active
 from einloom.ir import graph
 from einloom.ir.dtype import bool_, int64
 from einloom.ir.graph import Shape
 from einloom.ir.index import indices, make_axes
-from einloom.ops.create import arange, asarray, chosen_dtype, tensor, to, zeros
-from einloom.ops.join import cat
-from einloom.ops.segments import Segments, looked_up, rows_at, summed_at
+from einloom.ops.create import arange, to, zeros
+from einloom.ops.segments import Segments, looked_up
+from einloom.runtime.device import DeviceError
 from einloom.sparse import structure
 from einloom.sparse.structure import index_dtype, places
 
@@ -36,14 +35,6 @@ def densified(coordinates: Tensor, values: Tensor, shape: Shape) -> Tensor:
     place = [*places(coordinates, shape[: len(coordinates)], entry), *rest]
     blank = graph.full(shape, 0, values.dtype.compute)
     return to(wrap(graph.scatter(blank, axes, place, element(values, index), accumulate=True)), values.dtype)
-
-
-@operator
-def sampled(dense: Tensor, coordinates: Tensor) -> Tensor:
-    """The elements of a dense tensor at some coordinates."""
-    sizes, rest = dense.shape[: len(coordinates)], dense.shape[len(coordinates) :]
-    shape = (coordinates.shape[1], *rest)
-    return define(shape, lambda p, *i: element(dense, [*places(coordinates, sizes, p), *i]), dense.dtype)
 
 
 @operator
@@ -163,6 +154,11 @@ class Sparse(Kind):
             return self
         return self.to_sparse_csr() if like is not None and like.is_sparse_csr else self.coalesce()
 
+    def to(self, *args: Any, **kwargs: Any) -> Sparse:
+        if (moved := super().to(*args, **kwargs)).is_cuda:
+            raise DeviceError("a sparse tensor cannot move to a GPU; convert it to a dense one first")
+        return moved
+
     def to_dense(self, dtype: Any = None, *, masked_grad: bool = True) -> Tensor:
         return to(densified(self.coordinates, self.data, self.shape), dtype=dtype)
 
@@ -172,6 +168,8 @@ class Sparse(Kind):
     def to_sparse(self, sparse_dim: int | None = None, *, layout: TensorLayout | None = None) -> Sparse:
         if sparse_dim not in (None, len(self.coordinates)):
             raise ValueError(f"this tensor has {len(self.coordinates)} sparse dimensions, not {sparse_dim}")
+        if layout not in (None, TensorLayout.sparse_coo, TensorLayout.sparse_csr):
+            raise ValueError(f"a sparse layout is sparse_coo or sparse_csr, not {layout}")
         return self.to_sparse_csr() if layout is TensorLayout.sparse_csr else self.to_sparse_coo()
 
     def to_sparse_csr(self) -> Sparse:
@@ -233,7 +231,7 @@ class Sparse(Kind):
         return "tensor(" + ",\n".join(fields).replace("\n", "\n       ") + f", layout={self.layout.name})"
 
 
-def _sizes(size: Sequence[int]) -> Shape:
+def checked_shape(size: Sequence[int]) -> Shape:
     """Unlike a dense shape, this may have more elements than memory could hold."""
     shape = tuple(map(builtin.index, size))
     if not all(0 <= each < 1 << 63 for each in shape):
@@ -242,158 +240,8 @@ def _sizes(size: Sequence[int]) -> Shape:
 
 
 def blank(size: Sequence[int], sparse_dim: int, dense_dim: int, dtype: Any) -> Sparse:
-    shape = _sizes(size)
+    shape = checked_shape(size)
     if min(sparse_dim, dense_dim) < 0 or sparse_dim + dense_dim != len(shape):
         raise ValueError(f"shape {shape} does not have {sparse_dim} sparse and {dense_dim} dense dimensions")
     coordinates = zeros(sparse_dim, 0, dtype=index_dtype(*shape[:sparse_dim]))
     return Sparse(coordinates, zeros(0, *shape[sparse_dim:], dtype=dtype), shape, True)
-
-
-def _integers(data: Any, what: str) -> Tensor:
-    found = operand(data)
-    if not found.dtype.is_integer and found.numel():
-        raise TypeError(f"{what} must be integers, not {found.dtype.name}")
-    return found if found.numel() else zeros(found.shape, dtype=int64)
-
-
-def _extent(positions: Tensor) -> int:
-    return int(known(positions.amax(), "a sparse tensor's size, when none is given,")) + 1 if positions.numel() else 0
-
-
-@eager_operator
-def sparse_coo_tensor(
-    indices: Any = None,
-    values: Any = None,
-    size: Sequence[int] | None = None,
-    *,
-    dtype: Any = None,
-    device: Any = None,
-    check_invariants: bool | None = None,
-    is_coalesced: bool | None = None,
-) -> Sparse:
-    """A sparse tensor with `values[p]` at `indices[:, p]`. The indices are always checked.
-
-    >>> import einloom as el
-    >>> el.sparse_coo_tensor([[0, 1, 1], [2, 0, 0]], [3, 4, 5]).to_dense().tolist()
-    [[0, 0, 3], [9, 0, 0]]
-    """
-    if values is None:
-        size = indices if size is None else size
-        return blank(size, len(size), 0, chosen_dtype(dtype, device))
-    indices, values = _integers(indices, "sparse indices"), asarray(values, dtype, device)
-    values = values if values.shape else values[None]
-    if indices.ndim != 2 or indices.shape[1] != len(values):
-        raise ValueError(f"indices of shape {indices.shape} should have a column for each of {len(values)} values")
-    shape = _sizes([*(max(_extent(row), 0) for row in indices), *values.shape[1:]] if size is None else size)
-    if len(shape) < len(indices) or shape[len(indices) :] != values.shape[1:]:
-        raise ValueError(f"indices of shape {indices.shape} and values of shape {values.shape} do not fit size {shape}")
-    coordinates = structure.validated(indices, shape[: len(indices)])
-    if is_coalesced:
-        structure.require_ascending(coordinates)
-    return Sparse(coordinates, values, shape, bool(is_coalesced) or len(values) < 2)
-
-
-@eager_operator
-def sparse_csr_tensor(
-    crow_indices: Any,
-    col_indices: Any,
-    values: Any,
-    size: Sequence[int] | None = None,
-    *,
-    dtype: Any = None,
-    device: Any = None,
-    check_invariants: bool | None = None,
-) -> Sparse:
-    """A sparse matrix, or a batch of them, whose row `i` holds the values from `crow_indices[i]` on.
-
-    The indices are always checked. Columns that are out of order or repeated are coalesced; under `jit` they raise.
-    """
-    crow, columns = _integers(crow_indices, "crow_indices"), _integers(col_indices, "col_indices")
-    values = asarray(values, dtype, device)
-    batch, dense = crow.shape[:-1], values.shape[crow.ndim :]
-    shapes = f"crow_indices {crow.shape}, col_indices {columns.shape} and values {values.shape}"
-    if (
-        not crow.shape
-        or not crow.shape[-1]
-        or columns.shape[:-1] != batch
-        or values.shape[: crow.ndim] != columns.shape
-    ):
-        raise ValueError(f"{shapes} do not fit together")
-    shape = _sizes([*batch, crow.shape[-1] - 1, max(_extent(columns), 0), *dense] if size is None else size)
-    sizes = shape[: crow.ndim + 1]
-    if len(sizes) <= crow.ndim or (sizes[:-1], shape[len(sizes) :]) != ((*batch, crow.shape[-1] - 1), dense):
-        raise ValueError(f"{shapes} do not fit size {shape}")
-    coordinates, offsets = structure.from_compressed(crow, columns, sizes)
-    values = values.reshape(columns.numel(), *dense)
-    if not can_read():
-        structure.require_ascending(coordinates)
-    elif not structure.ascends(coordinates):
-        return Sparse(coordinates, values, shape, False).to_sparse_csr()
-    return Sparse(coordinates, values, shape, True, offsets)
-
-
-def to_sparse(
-    input: Tensor, sparse_dim: int | None = None, *, layout: TensorLayout | None = None, dense_dim: int | None = None
-) -> Sparse:
-    """The non-zero elements, or with dense dimensions the slices that hold any, as a sparse tensor."""
-    if isinstance(input, Sparse):
-        return input.to_sparse(sparse_dim, layout=layout)
-    input = operand(input)
-    count = input.ndim - (dense_dim or 0) if sparse_dim is None else sparse_dim
-    if not bool(input.ndim) <= count <= input.ndim:
-        raise ValueError(f"a tensor of shape {input.shape} cannot have {count} sparse dimensions")
-    kept = (input != 0) if count == input.ndim else (input != 0).flatten(count).any(-1)
-    coordinates = copied(np.argwhere(known(kept, "the size of `to_sparse`")).T, index_dtype(*kept.shape))
-    return Sparse(coordinates, sampled(input, coordinates), input.shape, True).to_sparse(layout=layout)
-
-
-def sparse_mask(input: Tensor, mask: Sparse) -> Sparse:
-    """The elements of `input` at the places that `mask` stores."""
-    if not isinstance(mask, Sparse) or mask.shape != input.shape:
-        raise ValueError(f"the mask must be a sparse tensor of shape {input.shape}")
-    mask = mask.coalesce()
-    return mask.holding(values_at(input, mask))
-
-
-def values_at(input: Any, pattern: Sparse) -> Tensor:
-    """The elements of a dense or sparse tensor at each entry of `pattern`."""
-    if not isinstance(input, Sparse):
-        return sampled(input, pattern.coordinates)
-    if input.coordinates is pattern.coordinates and input.coalesced:
-        return input.data
-    if input.sizes != pattern.sizes:
-        raise ValueError(f"sparse dimensions of sizes {input.sizes} and {pattern.sizes} do not match")
-    return _matched(input.coordinates, input.data, pattern.coordinates, input.sizes)
-
-
-@operator
-def _matched(coordinates: Tensor, values: Tensor, wanted: Tensor, sizes: Shape) -> Tensor:
-    order, _, starts = structure.in_order(cat([coordinates, wanted], 1), sizes)
-    run = zeros(len(order), dtype=int64).index_copy(0, order, starts.cumsum(0) - 1)
-    totals = summed_at([len(run), *values.shape[1:]], run[: len(values)], lambda *i: element(values, i), values.dtype)
-    return rows_at(totals, run[len(values) :])
-
-
-def from_scipy(array: Any) -> Sparse:
-    """A copy of a `scipy.sparse` array or matrix: CSR if it is, and otherwise COO."""
-    if not hasattr(array, "tocoo"):
-        raise TypeError(f"expected a scipy.sparse array, not {type(array).__name__}")
-    if array.format == "csr" and array.ndim == 2:
-        return sparse_csr_tensor(array.indptr, array.indices[: array.nnz], tensor(array.data[: array.nnz]), array.shape)
-    array = array.tocoo()
-    return sparse_coo_tensor(np.array(array.coords), tensor(array.data), array.shape)
-
-
-@eager_operator
-def spdiags(diagonals: Tensor, offsets: Any, shape: Sequence[int], layout: TensorLayout | None = None) -> Sparse:
-    """A matrix with `diagonals[k, j]` in column `j` of the diagonal `offsets[k]`."""
-    diagonals, shifts = operand(diagonals), np.atleast_1d(known(_integers(offsets, "offsets"), "the size of `spdiags`"))
-    diagonals = diagonals[None] if diagonals.ndim == 1 else diagonals
-    if diagonals.ndim != 2 or len(shape) != 2 or shifts.shape != diagonals.shape[:1] or len(set(shifts)) < len(shifts):
-        raise ValueError(
-            f"diagonals of shape {diagonals.shape} need one distinct offset each, and a shape of two sizes"
-        )
-    rows = np.arange(min(diagonals.shape[1], shape[1])) - shifts[:, None].astype(np.int64)
-    which, columns = np.nonzero((rows >= 0) & (rows < shape[0]))
-    made = sparse_coo_tensor(np.array([rows[which, columns], columns]), diagonals[which, columns], shape)
-    return made.to_sparse(layout=layout)
