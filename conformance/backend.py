@@ -4,6 +4,7 @@ import argparse
 import logging
 import sys
 import warnings
+from collections import Counter
 
 import torch
 from torch._functorch.aot_autograd import aot_function, make_boxed_func
@@ -65,7 +66,7 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.getLogger("torch").setLevel(logging.CRITICAL)
-    dtype, totals = getattr(torch, options.dtype), {True: 0, False: 0, None: 0}
+    dtype, totals = getattr(torch, options.dtype), Counter()
     for info in op_db:
         if dtype not in info.supported_dtypes("cpu") or not any(n in info.full_name for n in options.names or [""]):
             continue
@@ -74,13 +75,13 @@ def main():
         samples = list(info.sample_inputs("cpu", dtype, requires_grad=varies))
         for sample in samples[:: -max(len(samples) // options.samples, 1)][: options.samples]:
             try:
-                totals[check(info, sample)] += 1
+                totals["passed" if check(info, sample) else "untraceable"] += 1
             except Exception as error:
-                totals[None] += 1
+                totals["failed"] += 1
                 text = " ".join(str(error).split())[:200]
                 print(f"{info.full_name}: {type(error).__name__}: {text}\n    {sample.summary()}", flush=True)
-    print(f"{totals[True]} passed, {totals[None]} failed, {totals[False]} that PyTorch cannot trace to its own result")
-    sys.exit(bool(totals[None]))
+    print("{passed} passed, {failed} failed, {untraceable} that PyTorch cannot trace to its result".format_map(totals))
+    sys.exit(bool(totals["failed"]))
 
 
 if __name__ == "__main__":
