@@ -243,7 +243,7 @@ def test_storage_is_checked_and_never_stale():
 def test_an_error_in_a_host_call_reaches_the_caller(monkeypatch):
     monkeypatch.setattr(np.linalg, "svd", lambda *args, **kwargs: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        el.nuclear_norm(el.ones(300, 300) @ el.ones(300, 2))
+        el.nuclear_norm(el.ones(300, 300) @ el.ones(300, 200))
 
 
 @pytest.mark.parametrize("name", ["floor_divide", "fmod", "remainder"])

@@ -49,6 +49,7 @@ from einloom.ops.linalg import *
 from einloom.ops.logic import *
 from einloom.ops.matrices import *
 from einloom.ops.norm import *
+from einloom.ops.nuclear import *
 from einloom.ops.pointwise import *
 from einloom.ops.query import *
 from einloom.ops.random import *

@@ -3,37 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 from einloom.core.autodiff import vjp
 from einloom.core.formula import store_result
-from einloom.core.jit import eager_operator, operator
+from einloom.core.jit import eager_operator, in_front_of, operator, shortcut
 from einloom.core.layout import MemoryFormat
 from einloom.core.tensor import Tensor
 from einloom.ops.create import zeros
 
 
-class Packet:
+class Packet(partial[Any]):
     """Call it, or any overload of it such as `.default` or `.out`: the arguments choose the overload.
 
     `outs` are ATen's names for the `out` arguments. `out=` with a tensor or a tuple works for every operator.
+    It is a `partial` only so that calling it runs no Python of its own.
     """
 
-    def __init__(self, function: Callable[..., Any], *outs: str) -> None:
-        self.function, self.outs = function, outs
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs:
+    def __new__(cls, function: Callable[..., Any], *outs: str) -> Self:
+        def renamed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if not kwargs:
+                return function(*args)
             if "self" in kwargs:
                 args = (*args, kwargs.pop("self"))
-            if self.outs and self.outs[-1] in kwargs:
-                outs = tuple(kwargs.pop(name) for name in self.outs)
-                kwargs["out"] = outs if len(outs) > 1 else outs[0]
-        return self.function(*args, **kwargs)
+            if outs and outs[-1] in kwargs:
+                given = tuple(kwargs.pop(name) for name in outs)
+                kwargs["out"] = given if len(given) > 1 else given[0]
+            return function(*args, **kwargs)
+
+        return super().__new__(cls, in_front_of(function, renamed))
 
     def __getattr__(self, overload: str) -> Packet:
         if overload.startswith("_"):
             raise AttributeError(overload)
+        vars(self)[overload] = self  # the next look-up finds it at once
         return self
 
 
@@ -62,7 +66,7 @@ def factory(function: Callable[..., Tensor], preserves: bool = False) -> Packet:
             options["memory_format"] = options.get("memory_format") or MemoryFormat.preserve_format
         return function(*args, *([options.pop("size")] if "size" in options else []), **options)
 
-    return Packet(make)
+    return Packet(shortcut(make, "device"))
 
 
 def backward(function: Callable[..., Any]) -> Packet:

@@ -9,7 +9,7 @@ from einloom.aten.packet import Packet, Table, formula, in_place, numbered, pull
 from einloom.core.autodiff import vjp
 from einloom.core.tensor import Tensor
 from einloom.notation.einsum import einsum
-from einloom.ops import batchnorm, linalg, norm, normalise, reduce, sort, statistics
+from einloom.ops import batchnorm, linalg, norm, normalise, nuclear, reduce, sort, statistics
 from einloom.ops.create import full, zeros_like
 from einloom.ops.view import axis_numbers
 
@@ -72,7 +72,7 @@ def _trilinear(
 LINALG: Table = {
     "addmm": Packet(linalg.addmm),
     "addmm_": in_place(Packet(linalg.addmm)),
-    "nuclear_norm": Packet(norm.nuclear_norm),
+    "nuclear_norm": Packet(nuclear.nuclear_norm),
     "_trilinear": formula(_trilinear),
     "vander": Packet(linalg.vander),
 }

@@ -21,6 +21,7 @@ from einloom.ir.expr import Apply, Reduce
 from einloom.ir.index import Atom, Index
 from einloom.runtime.cuda.gpu import gpu_of
 from einloom.runtime.device import CPU
+from einloom.runtime.hosts import native
 
 
 def _size(count: int) -> str:
@@ -123,6 +124,7 @@ class Explanation:
         self.plan, self.labels = plan, labels
         self.kernels: list[Any] = [KernelReport(launch) for launch in plan.launches]
         self.kernels += [GridReport(step) for step in plan.every_step if isinstance(step, GridLaunch)]
+        self.on_cpu = not any(isinstance(kernel, GridReport) for kernel in self.kernels)
         self.memory = plan.arena + plan.scratch
 
     def _lines(self, plan: Plan, reports: Iterator[tuple[int, KernelReport]]) -> Iterator[str]:
@@ -132,14 +134,15 @@ class Explanation:
             elif isinstance(step, Check):
                 yield "check"
             elif isinstance(step, HostCall):
-                yield f"call NumPy: {step.node.function.__name__.lstrip('_')}"
+                worker = "a routine" if self.on_cpu and native(step) else "NumPy"
+                yield f"call {worker}: {step.node.function.__name__.lstrip('_')}"
             else:
                 yield f"repeat {step.length} times"
                 yield from (f"  {line}" for line in self._lines(step.body, reports))
 
     def __repr__(self) -> str:
         memory = f"memory: {_size(self.plan.arena)} of intermediates"
-        if not any(isinstance(kernel, GridReport) for kernel in self.kernels):
+        if self.on_cpu:
             memory += f", {_size(self.plan.scratch)} of scratch a thread"
         return "\n".join([*self._lines(self.plan, enumerate(self.kernels)), *self.labels, memory])
 

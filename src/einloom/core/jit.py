@@ -6,12 +6,13 @@ import functools
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from einloom.core import names, opened, tree
 from einloom.core.convert import from_dlpack, is_array, operand
-from einloom.core.dispatch import Dispatcher
+from einloom.core.dispatch import Dispatcher, Handler
 from einloom.core.eager import tracing
 from einloom.core.formula import store_result
 from einloom.core.kind import assigned, first_among, is_kind
@@ -26,6 +27,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 _OPERANDS = (Tensor, int, float, np.generic, list, tuple)
 _NO_KEYWORDS: dict[str, Any] = {}
+_dispatchers: WeakKeyDictionary[Callable[..., Any], Dispatcher] = WeakKeyDictionary()
 
 
 def _as_tensors(value: Any) -> Any:
@@ -115,6 +117,7 @@ def _operator(formula: Callable[..., R], pointwise: bool) -> Callable[..., R]:
         return cold((a, b), {}) if isinstance(b, _OPERANDS) or is_array(b) else NotImplemented
 
     call = functools.update_wrapper(dispatcher.entry(cold), formula)
+    _dispatchers[call] = dispatcher
     vars(call).update(binary=binary, is_pointwise=pointwise)
     return call
 
@@ -129,17 +132,33 @@ def pointwise_operator(formula: Callable[..., R]) -> Callable[..., R]:
     return _operator(formula, pointwise=True)
 
 
-def shortcut(function: Callable[P, R]) -> Callable[P, R]:
-    """For plain Python around one operator: a warm eager call skips that Python, and runs the operator's plan."""
+def shortcut(function: Callable[P, R], *unless: str) -> Callable[P, R]:
+    """For plain Python around one operator: a warm eager call skips that Python, and runs the operator's plan.
+
+    A call that gives `out`, or one of the keywords in `unless`, always runs the Python.
+    """
     dispatcher = Dispatcher(function, guarded=False)
 
     def cold(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with suppress(TraceError):  # such as a size that is a tensor
-            if "out" not in kwargs and (result := dispatcher.compile_and_run(args, kwargs)) is not MISS:
-                return result
+        if all(kwargs.get(keyword) is None for keyword in ("out", *unless)):
+            with suppress(TraceError):  # such as a size that is a tensor
+                if (result := dispatcher.compile_and_run(args, kwargs)) is not MISS:
+                    return result
         return function(*args, **kwargs)
 
-    return functools.update_wrapper(dispatcher.entry(cold), function)
+    call = functools.update_wrapper(dispatcher.entry(cold), function)
+    _dispatchers[call] = dispatcher
+    return call
+
+
+def in_front_of(function: Callable[..., Any], adapter: Handler) -> Callable[..., Any]:
+    """Calls `adapter(args, kwargs)`, which must pass on unchanged any call that `function` accepts.
+
+    So a call that `function` has compiled can go straight to its version.
+    """
+    if dispatcher := _dispatchers.get(function):
+        return dispatcher.entry(adapter)
+    return lambda *args, **kwargs: adapter(args, kwargs)
 
 
 def eager_operator(function: Callable[..., R]) -> Callable[..., R]:

@@ -58,6 +58,14 @@ def chosen_dtype(dtype: Any, device: Any, default: DType | Tensor | None = None)
     return as_dtype(dtype if dtype is not None else float32 if default is None else getattr(default, "dtype", default))
 
 
+def real(input: Any, what: str) -> Tensor:
+    """The tensor for an argument of `what` that must be floating-point."""
+    input = operand(input)
+    if not input.dtype.is_floating_point:
+        raise TypeError(f"{what} needs a floating-point tensor, not {input.dtype.name}")
+    return input
+
+
 @pointwise_operator
 @across_devices
 def converted(input: Tensor, dtype: DType, *, device: Any = None) -> Tensor:

@@ -17,7 +17,6 @@ from einloom.core.formula import (
     node,
     reduced,
     table,
-    with_derivative,
     wrap,
 )
 from einloom.core.jit import operator
@@ -26,22 +25,13 @@ from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import DType, float64, promote_types
 from einloom.ir.expr import Expr
-from einloom.ir.graph import Host
 from einloom.ir.index import Axis, fixed, indices, make_axes, volume
-from einloom.ops.create import to
+from einloom.ops.create import real, to
+from einloom.ops.nuclear import nuclear_norm
 from einloom.ops.pointwise import where
 from einloom.ops.reduce import Dims, split_axes
-from einloom.ops.view import axis_numbers
-from einloom.runtime.buffers import Array
 
-__all__ = ["cdist", "dist", "frobenius_norm", "norm", "norm_except_dim", "nuclear_norm", "pdist", "renorm"]
-
-
-def real(input: Any, what: str) -> Tensor:
-    input = operand(input)
-    if not input.dtype.is_floating_point:
-        raise TypeError(f"{what} needs a floating-point tensor, not {input.dtype.name}")
-    return input
+__all__ = ["cdist", "dist", "frobenius_norm", "norm", "norm_except_dim", "pdist", "renorm"]
 
 
 def _power(x: Expr, p: float) -> Expr:
@@ -171,59 +161,4 @@ def pdist(input: Tensor, p: float = 2.0) -> Tensor:
     pairs = node(table(np.stack(np.triu_indices(count, 1)).astype(np.int32)))
     return define(
         pairs.shape[1:], lambda i: square[[ex.lookup(pairs[[fixed(n), i]], max(count, 1)) for n in (0, 1)]], input.dtype
-    )
-
-
-def _decompose(matrices: Array, out: Array, vectors: bool, symmetric: bool) -> None:
-    """Writes the singular values, after the rows of V if `vectors` are wanted."""
-    finite = np.asarray(np.isfinite(matrices).all((-2, -1)))
-    clean = np.where(finite[..., None, None], matrices, 0)
-    if vectors:
-        _, values, vh = np.linalg.svd(clean, full_matrices=False, hermitian=symmetric)
-        np.concatenate([vh.mT, values[..., None, :]], -2, out=out)
-    else:
-        out[...] = np.linalg.svd(clean, compute_uv=False, hermitian=symmetric)
-    out[~finite] = np.nan
-
-
-def _singular(tall: Tensor, vectors: bool) -> Tensor:
-    """For narrow types it decomposes the small Gram matrix, whose lost digits float64 can spare."""
-    squared, (*batch, _, rank) = tall.dtype is not float64, tall.shape
-    wide = to(tall, float64)
-    shape = (*batch, rank + 1, rank) if vectors else (*batch, rank)
-    found = wrap(Host(_decompose, node(wide.mT @ wide if squared else wide), (vectors, squared), shape, float64))
-    if squared:
-        values = found[..., -1, :] if vectors else found
-        values.sqrt_()
-    return found
-
-
-@operator
-def nuclear_norm(input: Tensor, dim: Sequence[int] | bool | None = None, keepdim: bool = False) -> Tensor:
-    """The sum of the singular values of a matrix, or of those along two dimensions. Exact to the second derivative."""
-    input = real(input, "nuclear_norm")
-    dim, keepdim = (None, dim) if isinstance(dim, bool) else (dim, keepdim)
-    dims = axis_numbers(list(range(input.ndim)) if dim is None else dim, input.ndim)
-    if len(dims) != 2:
-        raise ValueError(f"the nuclear norm is over exactly two dimensions, not {dims} of shape {input.shape}")
-    a = to(input, input.dtype.compute).movedim(dims, (-2, -1))
-    a = a if a.shape[-2] >= a.shape[-1] else a.mT
-    values, (v, s) = _singular(a, False), _singular(a, True).split([a.shape[-1], 1], -2)
-    noise = s[..., :1] * (1e-15 if a.dtype is float64 else 1e-7)
-    v, s = to(v, a.dtype), to(where(s > noise, s, 0), a.dtype)
-
-    def inverse(x: Tensor) -> Tensor:
-        return where(x > 0, 1 / where(x > 0, x, 1), 0)
-
-    u = a.detach() @ (v * inverse(s))
-    # The derivatives are those of the Taylor series in a change of the matrix, at no change.
-    change = a - a.detach()
-    core = u.mT @ change @ v
-    outside = (change @ v - u @ core).square().sum(-2, True)
-    curvature = ((core - core.mT).square() * inverse(s + s.mT) / 4).sum((-2, -1)) + (outside * inverse(s) / 2).sum(
-        (-2, -1)
-    )
-    total = with_derivative(values.sum(-1), (change * (u @ v.mT)).sum((-2, -1)) + curvature)
-    return to(
-        total.reshape([1 if d in dims else n for d, n in enumerate(input.shape)]) if keepdim else total, input.dtype
     )

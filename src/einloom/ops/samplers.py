@@ -28,8 +28,7 @@ from einloom.ir.dtype import DType, float64, int32, int64
 from einloom.ir.expr import Expr
 from einloom.ir.graph import Shape
 from einloom.ir.index import Index, fixed, indices, make_axes, ravel
-from einloom.ops.create import to
-from einloom.ops.norm import real
+from einloom.ops.create import real, to
 from einloom.ops.pointwise import where
 from einloom.ops.random import PRECISION, Draw, Generator, rand, randint, randn
 

@@ -1,7 +1,7 @@
 """Order: sorting, medians and distinct values.
 
-On the CPU, sorting and partitioning call NumPy, on integer keys that the kernels make. They give positions, and the
-values come by a load, which is what the gradient passes through.
+Sorting and selecting are host calls, on integer keys that the kernels make. They give positions, and the values come by
+a load, which is what the gradient passes through.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from einloom.core.jit import eager_operator, operator
 from einloom.core.tensor import Tensor
 from einloom.ir import expr as ex
 from einloom.ir import order as ordering
-from einloom.ir.dtype import bool_, float32, float64, int64
+from einloom.ir.dtype import bool_, float32, float64, int32, int64
 from einloom.ir.graph import Host
 from einloom.ir.index import Index
 from einloom.ops import pointwise
@@ -25,23 +25,24 @@ from einloom.ops.create import arange, clone, full, ones, zeros
 from einloom.ops.gather import picked
 from einloom.ops.join import cat
 from einloom.ops.reduce import Selected
+from einloom.runtime import selection
 
 __all__ = ["argsort", "bincount", "median", "nonzero", "sort", "unique", "unique_consecutive", "where"]
 
 
 def _positions(rows: Tensor, descending: bool = False, rank: int | None = None) -> Tensor:
     """The stable order of the last axis, or just one `rank` of it."""
-    packed = rows.dtype.bits <= 32 and rows.shape[-1] < 1 << 32  # then a key has room for its own position
+    length, is_narrow = rows.shape[-1], rows.dtype.bits <= 32
+    is_selected = rank is not None and length <= selection.MAX_LENGTH and not rows.is_cuda
+    packed = is_narrow and length < 1 << 32 and not is_selected  # a narrow key has room for its own position
 
     def key(*index: Index) -> ex.Expr:
-        found = element(rows, index).order_key().cast(int64)
+        found = element(rows, index).order_key().cast(int32 if is_narrow and is_selected else int64)
         found = ~found if descending else found
         return (found << 32) | ex.position(index[-1]) if packed else found
 
-    shape = rows.shape if rank is None else (*rows.shape[:-1], 1)
-    found = wrap(
-        Host(ordering.sort if packed else ordering.argsort, node(define(rows.shape, key)), (rank,), shape, int64)
-    )
+    function, shape = ordering.sort if packed else ordering.argsort, (*rows.shape[:-1], length if rank is None else 1)
+    found = wrap(Host(function, node(define(rows.shape, key)), (rank,), shape, int64))
     return found & 0xFFFFFFFF if packed else found
 
 
@@ -75,20 +76,18 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
         if dim is None and input.dtype.is_floating_point:
             return full((), math.nan, dtype=input.dtype)
         raise ValueError(f"there is no median over an empty dimension of {input.dtype.name} {input.shape}")
-    found = _positions(rows, rank=(rows.shape[-1] - 1) // 2)
+    places = _positions(rows, rank=(rows.shape[-1] - 1) // 2)
     if input.dtype.is_floating_point:
-        found = pointwise.where(rows.amax(-1, True).isnan(), rows.argmax(-1, True), found)
-    values = picked(rows, found)
-    if dim is None:  # equal values share the gradient
-        ties = (rows == values) | (rows.isnan() & values.isnan())
-        return (
-            with_derivative(values[0], pointwise.where(ties, rows, 0).sum() / ties.sum())
-            if input.dtype.is_floating_point
-            else values[0]
-        )
-    return Selected(
-        *(clone(each.movedim(-1, dim) if keepdim and input.shape else each[..., 0]) for each in (values, found))
-    )
+        peak, first = rows.max(-1, True)
+        places = pointwise.where(peak.isnan(), first, places)
+    values = picked(rows, places)
+    if dim is not None:
+        found = [each.movedim(-1, dim) if keepdim and input.shape else each[..., 0] for each in (values, places)]
+        return Selected(*map(clone, found))
+    if not input.dtype.is_floating_point:
+        return values[0]
+    ties = (rows == values) | (rows.isnan() & values.isnan())  # they share the gradient
+    return with_derivative(values[0], pointwise.where(ties, rows, 0).sum() / ties.sum())
 
 
 @eager_operator

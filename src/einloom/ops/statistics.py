@@ -9,8 +9,7 @@ from einloom.core.jit import operator
 from einloom.core.tensor import Tensor
 from einloom.ir.dtype import float64
 from einloom.ir.index import volume
-from einloom.ops.create import to
-from einloom.ops.norm import real
+from einloom.ops.create import real, to
 from einloom.ops.reduce import Dims, split_axes
 
 __all__ = ["std", "std_mean", "var", "var_mean"]

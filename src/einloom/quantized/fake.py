@@ -10,8 +10,7 @@ from einloom.core.jit import operator
 from einloom.core.tensor import Tensor, axis_number
 from einloom.core.trace import suspended
 from einloom.ir.dtype import float32
-from einloom.ops.create import to
-from einloom.ops.norm import real
+from einloom.ops.create import real, to
 from einloom.ops.pointwise import where
 from einloom.quantized import grid
 

@@ -16,9 +16,8 @@ from einloom.ir import graph
 from einloom.ir.dtype import float32, float64, int8, int32, int64, uint8
 from einloom.ir.graph import Shape
 from einloom.ir.index import indices, make_axes
-from einloom.ops.create import clone, to, zeros
+from einloom.ops.create import clone, real, to, zeros
 from einloom.ops.linalg import linear as dense_linear
-from einloom.ops.norm import real
 from einloom.ops.pointwise import where
 from einloom.quantized import grid
 

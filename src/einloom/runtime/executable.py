@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from einloom.compiler.plan import Check, HostCall, Launch, Place, Plan, Repeat
-from einloom.ir import order
-from einloom.ir.graph import Node
-from einloom.runtime import runner, sorting, threads
-from einloom.runtime.buffers import POOLED_BYTES, Array, allocator
+from einloom.runtime import hosts, runner, threads
+from einloom.runtime.buffers import POOLED_BYTES, allocator
 from einloom.runtime.builtin import builtin
 from einloom.runtime.cache import machine_code
 
@@ -28,17 +25,6 @@ class Argument(NamedTuple):
     shift: int = 0
     nbytes: int = 0
     flags: int = 0
-
-
-def _call_host(step: HostCall, first: int, bases: int) -> None:
-    def array(node: Node, place: Place) -> Array:
-        start = ctypes.c_size_t.from_address(bases + 8 * (first + place.base)).value + place.offset
-        memory = (ctypes.c_char * (node.size * node.dtype.itemsize)).from_address(start)
-        return np.frombuffer(memoryview(memory), node.dtype.numpy).reshape(node.shape)
-
-    function = step.node.function
-    function = partial(sorting.run, function) if function in (order.sort, order.argsort) else function
-    function(array(step.node.operand, step.operand), array(step.node, step.result), *step.node.options)
 
 
 class _Encoder:
@@ -68,7 +54,7 @@ class _Encoder:
             elif isinstance(step, Check):
                 self.words += [runner.CHECK, first + step.place.base, step.place.offset, step.number]
             elif isinstance(step, HostCall):
-                self.functions.append(partial(_call_host, step, first))
+                self.functions.append(hosts.callback(step, first))
                 self.words += [runner.HOST, id(self.functions[-1])]
             else:
                 assert isinstance(step, Repeat)
@@ -103,6 +89,7 @@ class _Encoder:
 
 def load(plan: Plan, inputs: Sequence[Argument]) -> Callable[..., Any]:
     """A function of the plan's inputs and then its result arrays. It returns the runner's status."""
+    plan = hosts.with_routines(plan)
     encoder = _Encoder(plan.inputs + plan.results + 1)
     encoder.encode(plan, 0)
     parallel = any(launch.tasks > 1 for launch in plan.launches)
