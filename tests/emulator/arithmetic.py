@@ -34,7 +34,7 @@ def _fused(dtype):
     with builder.loop(0, count) as loop:
         at = loop.counter
         cells[at] = cells[at].apply("fma", cells[at + count], cells[at + count * 2])
-    (address,), _ = link(f"emulated fma {dtype}", lambda: [builder], ["fused"])
+    (address,) = link(f"emulated fma {dtype}", lambda: [builder], ["fused"])
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(address)
 
 
