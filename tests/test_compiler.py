@@ -11,7 +11,7 @@ from checks import assert_close, script
 import einloom as el
 import einloom.nn.functional as F
 from einloom.core.formula import element, wrap
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.index import indices, make_axes

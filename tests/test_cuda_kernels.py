@@ -18,7 +18,7 @@ from conformance.run import run
 from einloom.compiler.gpu.thread import Grid
 from einloom.core import tree
 from einloom.core.formula import node, wrap
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import DTYPES

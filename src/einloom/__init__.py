@@ -21,7 +21,7 @@ from einloom.core.autodiff import value_and_grad as value_and_grad
 from einloom.core.autodiff import vjp as vjp
 from einloom.core.control import scan as scan
 from einloom.core.control import vmap as vmap
-from einloom.core.convert import from_dlpack as from_dlpack
+from einloom.core.dlpack import from_dlpack as from_dlpack
 from einloom.core.explain import explain as explain
 from einloom.core.explain import label as label
 from einloom.core.formula import broadcast_shapes as broadcast_shapes
@@ -40,9 +40,12 @@ from einloom.ops.activation import *
 from einloom.ops.aliases import *
 from einloom.ops.arrange import *
 from einloom.ops.batchnorm import *
+from einloom.ops.cast import *
 from einloom.ops.compare import *
 from einloom.ops.create import *
 from einloom.ops.cumulative import *
+from einloom.ops.dynamic import *
+from einloom.ops.dynamic import where as where  # Jedi ignores `__all__`, and would find another first
 from einloom.ops.gather import *
 from einloom.ops.join import *
 from einloom.ops.linalg import *
@@ -59,7 +62,6 @@ from einloom.ops.scatter import *
 from einloom.ops.shuffle import *
 from einloom.ops.softmax import *
 from einloom.ops.sort import *
-from einloom.ops.sort import where as where  # Jedi ignores `__all__`, and would find another `where` first
 from einloom.ops.special import *
 from einloom.ops.statistics import *
 from einloom.ops.storage import *

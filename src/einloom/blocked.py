@@ -11,7 +11,7 @@ from einloom.core.convert import operand
 from einloom.core.kind import Kind, TensorLayout, stored
 from einloom.core.tensor import Tensor, Weight, active, make
 from einloom.ir.graph import Shape
-from einloom.ops.create import to
+from einloom.ops.cast import to
 
 
 @dataclass(eq=False, repr=False)

@@ -8,7 +8,7 @@ from typing import Any
 from einloom import blocked
 from einloom.core.kind import Kind, TensorLayout
 from einloom.core.tensor import Tensor
-from einloom.ops.create import to
+from einloom.ops.cast import to
 from einloom.ops.methods import install
 from einloom.ops.shorthands import Shorthands
 from einloom.quantized.tensor import dequantize

@@ -12,8 +12,10 @@ from einloom.ir.dtype import bool_, float64, uint8
 from einloom.ops import (
     activation,
     aliases,
+    cast,
     create,
     cumulative,
+    dynamic,
     gather,
     index,
     join,
@@ -48,7 +50,7 @@ _ALIKE = {
     reduce: "amax amin argmax argmin logsumexp",
     samplers: "multinomial",
     scatter: "index_add index_copy scatter scatter_add scatter_reduce",
-    sort: "nonzero",
+    dynamic: "nonzero",
     special: "acos acosh asin asinh atan atan2 atanh copysign cosh erfc exp2 fmax fmin hypot log10 sinh tan",
     storage: "as_strided",
     view: "detach diagonal permute select split squeeze t transpose unfold",
@@ -62,8 +64,8 @@ def _add(self: Any, other: Any, alpha: Any = None, **out: Any) -> Tensor:
 def _round(self: Tensor, *, decimals: int = 0) -> Tensor:
     if not decimals:
         return pointwise.round(self)
-    wide, scale = create.to(self, self.dtype.compute), 10.0 ** abs(decimals)
-    return create.to((wide * scale).round() / scale if decimals > 0 else (wide / scale).round() * scale, self.dtype)
+    wide, scale = cast.to(self, self.dtype.compute), 10.0 ** abs(decimals)
+    return cast.to((wide * scale).round() / scale if decimals > 0 else (wide / scale).round() * scale, self.dtype)
 
 
 def _truth(function: Any) -> Packet:
@@ -81,7 +83,7 @@ def _slice(self: Tensor, dim: int = 0, start: int | None = None, end: int | None
 
 def _key(indices: Sequence[Tensor | None]) -> tuple[Any, ...]:
     """ATen takes uint8 for a mask, and beside other tensors does not take a 0-d one for an integer."""
-    picks = [each if each is None or each.dtype is not uint8 else create.to(each, bool_) for each in indices]
+    picks = [each if each is None or each.dtype is not uint8 else cast.to(each, bool_) for each in indices]
     if any(each is not None and each.shape for each in picks):
         picks = [
             each[None] if each is not None and not each.shape and each.dtype is not bool_ else each for each in picks
@@ -111,12 +113,12 @@ def _empty_strided(size: Sequence[int], stride: Sequence[int], **options: Any) -
 
 
 def _empty(size: Sequence[int], memory_format: Any = None, **options: Any) -> Tensor:
-    return create.to(create.empty(size, **options), memory_format=memory_format)
+    return cast.to(create.empty(size, **options), memory_format=memory_format)
 
 
 def _bernoulli(self: Tensor, p: Any = None, *, generator: Any = None) -> Tensor:
     chance = self if p is None else create.zeros_like(self, dtype=float64).copy_(p)
-    return create.to(samplers.bernoulli(chance, generator=generator), self.dtype)
+    return cast.to(samplers.bernoulli(chance, generator=generator), self.dtype)
 
 
 def _filled(fill: Any) -> Packet:
@@ -131,11 +133,11 @@ def _vector_norm(self: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = 
 def _exponential(self: Tensor, lambd: float = 1.0, *, generator: Any = None) -> Tensor:
     """Never 0, since samplers divide by it."""
     uniform = random.rand(self.shape, generator=generator, dtype=float64).clamp(min=2.0**-54)
-    return create.to(-(-uniform).log1p() / lambd, self.dtype)
+    return cast.to(-(-uniform).log1p() / lambd, self.dtype)
 
 
 def _normal(*args: Any, dtype: Any = None, device: Any = None, **named: Any) -> Tensor:
-    return create.to(samplers.normal(*args, **named), dtype=dtype, device=device)
+    return cast.to(samplers.normal(*args, **named), dtype=dtype, device=device)
 
 
 def _masked_scatter_backward(grad_output: Tensor, mask: Tensor, sizes: Sequence[int]) -> Tensor:

@@ -7,9 +7,9 @@ from typing import Any
 from einloom.aten.packet import Packet, Table, backward, derived, formula, in_place, pulled
 from einloom.core.autodiff import jvp
 from einloom.core.formula import broadcast_shapes
-from einloom.core.jit import eager_operator
+from einloom.core.operators import eager_operator
 from einloom.core.tensor import Tensor
-from einloom.ops import activation, logic, loss, pointwise, sort, special
+from einloom.ops import activation, dynamic, logic, loss, pointwise, special
 from einloom.ops.create import zeros_like
 from einloom.ops.pointwise import where
 
@@ -31,7 +31,7 @@ POINTWISE: Table = {
     "rsub": Packet(special.rsub),
     "sub": Packet(_sub),
     "subtract": Packet(_sub),
-    "where": Packet(sort.where),
+    "where": Packet(dynamic.where),
     "_s_where": Packet(where),
 }
 

@@ -11,8 +11,8 @@ import numpy as np
 from einloom.aten.packet import Packet, Table, numbered
 from einloom.blocked import Blocked, to_blocked
 from einloom.core.formula import known
-from einloom.core.jit import written
 from einloom.core.kind import Kind, assigned
+from einloom.core.operators import written
 from einloom.core.tensor import Tensor, axis_number
 from einloom.ir.dtype import float32
 from einloom.nested import tensor as nested

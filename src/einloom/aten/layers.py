@@ -14,7 +14,8 @@ from einloom.ir.dtype import bool_
 from einloom.ir.index import ZERO
 from einloom.ops import activation, batchnorm, conv, gather, normalise, random, scatter, softmax
 from einloom.ops.attention import Pairs
-from einloom.ops.create import ones_like, to, zeros
+from einloom.ops.cast import to
+from einloom.ops.create import ones_like, zeros
 from einloom.ops.linalg import linear
 from einloom.ops.pointwise import where
 from einloom.ops.statistics import moments

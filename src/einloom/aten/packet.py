@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from einloom.core.autodiff import vjp
 from einloom.core.formula import store_result
-from einloom.core.jit import eager_operator, in_front_of, operator, shortcut
 from einloom.core.layout import MemoryFormat
+from einloom.core.operators import eager_operator, in_front_of, operator, shortcut
 from einloom.core.tensor import Tensor
 from einloom.ops.create import zeros
 

@@ -8,7 +8,7 @@ from typing import Any
 from einloom.aten.packet import Packet, Table, formula, numbered
 from einloom.core import tree
 from einloom.core.autodiff import vjp
-from einloom.core.jit import eager_operator
+from einloom.core.operators import eager_operator
 from einloom.core.tensor import Tensor
 from einloom.ir.dtype import uint64
 from einloom.ops.create import tensor, zeros, zeros_like

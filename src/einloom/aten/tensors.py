@@ -7,11 +7,24 @@ from typing import Any
 
 from einloom.aten.packet import Packet, Table, factory, formula, in_place, numbered, plain
 from einloom.core.convert import operand
-from einloom.core.jit import eager_operator
+from einloom.core.operators import eager_operator
 from einloom.core.tensor import Tensor
 from einloom.ir.dtype import int64
 from einloom.notation.einsum import einsum
-from einloom.ops import create, join, pointwise, random, samplers, scatter, shuffle, sort, storage, view
+from einloom.ops import (
+    cast,
+    create,
+    dynamic,
+    gamma,
+    join,
+    pointwise,
+    random,
+    samplers,
+    scatter,
+    shuffle,
+    storage,
+    view,
+)
 
 
 def _split_heads(qkv: Tensor, qkv_bias: Tensor, num_heads: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -70,7 +83,7 @@ INDEX |= {f"{name}_": in_place(INDEX[name]) for name in ("index_fill", "masked_f
 
 def _distinct(self: Tensor, dim: int | None, consecutive: bool, inverse: bool, counts: bool) -> tuple[Tensor, ...]:
     """What was not asked for is empty."""
-    found = sort.distinct(self, dim, consecutive, inverse, counts)
+    found = dynamic.distinct(self, dim, consecutive, inverse, counts)
     return tuple(create.zeros(0, dtype=int64, device=operand(self).device) if each is None else each for each in found)
 
 
@@ -128,25 +141,25 @@ RANDOM: Table = {
     "poisson": Packet(samplers.poisson),
     "random": plain(lambda self, *args, **named: _random_(create.empty_like(self), *args, **named)),
     "random_": Packet(_random_),
-    "_dirichlet_grad": Packet(samplers.dirichlet_grad),
-    "_sample_dirichlet": Packet(samplers.sample_dirichlet),
-    "_standard_gamma": Packet(samplers.standard_gamma),
-    "_standard_gamma_grad": Packet(samplers.standard_gamma_grad),
+    "_dirichlet_grad": Packet(gamma.dirichlet_grad),
+    "_sample_dirichlet": Packet(gamma.sample_dirichlet),
+    "_standard_gamma": Packet(gamma.standard_gamma),
+    "_standard_gamma_grad": Packet(gamma.standard_gamma_grad),
 }
 
 STORAGE: Table = {
-    "clone": factory(create.clone, preserves=True),
+    "clone": factory(cast.clone, preserves=True),
     "lift": plain(operand),
-    "lift_fresh_copy": Packet(create.clone),
+    "lift_fresh_copy": Packet(cast.clone),
     "resize_as": plain(
-        lambda self, the_template, **options: storage.resize_as_(create.clone(self), the_template, **options)
+        lambda self, the_template, **options: storage.resize_as_(cast.clone(self), the_template, **options)
     ),
     "resize_as_": Packet(storage.resize_as_),
     "set": plain(lambda self, *args, **named: storage.set_(view.detach(self), *args, **named)),
     "set_": Packet(storage.set_),
     "_pin_memory": plain(lambda self, device=None: storage.pin_memory(self)),
     "_to_copy": factory(
-        eager_operator(lambda self, **options: create.to(operand(self), copy=True, **options)), preserves=True
+        eager_operator(lambda self, **options: cast.to(operand(self), copy=True, **options)), preserves=True
     ),
     "_to_cpu": plain(lambda tensors: [operand(each) for each in tensors]),
 }

@@ -9,7 +9,7 @@ from typing import Any
 
 from einloom.core import tree
 from einloom.core.autodiff import as_node
-from einloom.core.convert import from_dlpack
+from einloom.core.dlpack import from_dlpack
 from einloom.core.eager import tracing
 from einloom.core.formula import is_number, node, wrap
 from einloom.core.layout import make_layout

@@ -8,8 +8,8 @@ from typing import Any
 from einloom.core import tree
 from einloom.core.convert import operand
 from einloom.core.formula import with_derivative
-from einloom.core.jit import operator
 from einloom.core.kind import stored
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor, active
 from einloom.distributed.collectives import checked_rank, gathered
 from einloom.distributed.exchange import exchanged

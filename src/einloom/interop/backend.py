@@ -25,7 +25,8 @@ from einloom.interop import nodes
 from einloom.interop.memory import borrow, hand_over
 from einloom.interop.partition import partition
 from einloom.ir.dtype import uint64
-from einloom.ops.create import to, zeros
+from einloom.ops.cast import to
+from einloom.ops.create import zeros
 from einloom.ops.random import Generator
 
 Values = dict[Node, Any]

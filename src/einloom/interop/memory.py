@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from einloom.core.convert import from_dlpack
+from einloom.core.dlpack import from_dlpack
 from einloom.core.layout import make_layout
 from einloom.core.tensor import Tensor, from_array, make
 from einloom.ir import dtype as dtypes

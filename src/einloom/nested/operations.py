@@ -10,12 +10,13 @@ import numpy as np
 
 from einloom.core.convert import is_array, operand
 from einloom.core.formula import floating, reduction_dtype, table
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor, axis_number
 from einloom.nested.tensor import Lengths, Nested, segments
 from einloom.ops import attention, gather, linalg, normalise, random, view
 from einloom.ops import softmax as dense
-from einloom.ops.create import full_like, to
+from einloom.ops.cast import to
+from einloom.ops.create import full_like
 from einloom.ops.join import cat
 from einloom.ops.reduce import Dims
 from einloom.ops.segments import rows_at

@@ -11,8 +11,8 @@ import numpy as np
 
 from einloom.core.convert import operand
 from einloom.core.formula import known, table
-from einloom.core.jit import operator
 from einloom.core.kind import Kind, TensorLayout
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
 from einloom.ir.dtype import bool_
 from einloom.ops.create import asarray, full, tensor

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from einloom.core.convert import from_dlpack
-from einloom.core.jit import operator
+from einloom.core.dlpack import from_dlpack
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
 from einloom.ir.dtype import float64
 from einloom.nn.parameter import declaration_of, redeclare

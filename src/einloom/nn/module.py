@@ -18,7 +18,7 @@ from einloom.core.state import Parameterised
 from einloom.core.tensor import Tensor, TraceError, active, become
 from einloom.ir.dtype import DType, as_dtype, bfloat16, float16, float32, float64
 from einloom.nn.parameter import Buffer, Parameter, declaration_of, redeclare
-from einloom.ops.create import to
+from einloom.ops.cast import to
 
 _Named = Iterator[tuple[str, Tensor]]
 _switching: ContextVar[tuple[int, ...]] = ContextVar("einloom modules in train()", default=())

@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from einloom.core import opened
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor, Weight, active, become
 from einloom.ir.dtype import DType, as_dtype, float32
 from einloom.ir.graph import Shape
-from einloom.ops.create import as_shape, asarray, clone, full, to
+from einloom.ops.cast import clone, to
+from einloom.ops.create import as_shape, asarray, full
 from einloom.ops.random import rand
 
 Start = float | Callable[[Shape, int, DType], Tensor]  # a constant, or a function of the shape, fan-in and dtype

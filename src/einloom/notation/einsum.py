@@ -9,7 +9,7 @@ from einloom.core import opened
 from einloom.core.autodiff import as_node
 from einloom.core.convert import operand
 from einloom.core.formula import REDUCTION_NAMES, is_number, joined, reduction_dtype, result_type, wrap
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
 from einloom.core.trace import current
 from einloom.ir import expr as ex

@@ -8,7 +8,7 @@ from typing import Any
 
 from einloom.core.convert import operand
 from einloom.core.formula import elementwise, floating, store_result
-from einloom.core.jit import operator, pointwise_operator
+from einloom.core.operators import operator, pointwise_operator
 from einloom.core.tensor import Tensor, axis_number
 from einloom.ir.expr import Expr
 from einloom.ops.pointwise import numeric

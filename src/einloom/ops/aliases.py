@@ -1,6 +1,7 @@
 """Other names for operators. They are imports, which editors follow to the docstring."""
 
 from einloom.ops.create import asarray as as_tensor
+from einloom.ops.dynamic import nonzero as argwhere
 from einloom.ops.join import cat as concat
 from einloom.ops.join import cat as concatenate
 from einloom.ops.logic import ge as greater_equal
@@ -15,7 +16,6 @@ from einloom.ops.pointwise import div as true_divide
 from einloom.ops.pointwise import mul as multiply
 from einloom.ops.pointwise import neg as negative
 from einloom.ops.pointwise import sub as subtract
-from einloom.ops.sort import nonzero as argwhere
 from einloom.ops.special import acos as arccos
 from einloom.ops.special import asin as arcsin
 from einloom.ops.special import atan as arctan

@@ -8,9 +8,10 @@ from typing import Any
 from einloom.core.control import scan
 from einloom.core.convert import operand
 from einloom.core.formula import element, known, refuse
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
-from einloom.ops.create import arange, full_like, to
+from einloom.ops.cast import to
+from einloom.ops.create import arange, full_like
 from einloom.ops.join import stack
 from einloom.ops.loss import reduced
 from einloom.ops.pad import pad

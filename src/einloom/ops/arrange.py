@@ -9,7 +9,7 @@ from typing import Any
 
 from einloom.core.convert import operand
 from einloom.core.formula import broadcast_shapes
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor, axis_number
 from einloom.ops.gather import gather
 from einloom.ops.join import cat, flip

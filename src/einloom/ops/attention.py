@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 from einloom.core.convert import operand
 from einloom.core.formula import broadcast_shapes, define, element, floating, refuse, result_type, wrap
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import DType, bool_, int64, promote_types
 from einloom.ir.index import ZERO, Index, indices, make_axes
 from einloom.notation.einsum import einsum
-from einloom.ops.create import to, zeros
+from einloom.ops.cast import to
+from einloom.ops.create import zeros
 from einloom.ops.pointwise import where
 from einloom.ops.random import dropout
 

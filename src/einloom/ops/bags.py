@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from einloom.core.convert import operand
 from einloom.core.formula import element, refuse
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
 from einloom.ir.dtype import int64
-from einloom.ops.create import arange, ones_like, to, zeros
+from einloom.ops.cast import to
+from einloom.ops.create import arange, ones_like, zeros
 from einloom.ops.gather import embedding
 from einloom.ops.pointwise import where
 from einloom.ops.scatter import scatter_reduce

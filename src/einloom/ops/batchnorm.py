@@ -6,10 +6,11 @@ import math
 from typing import Any
 
 from einloom.core.convert import operand
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.ordering import channels_last, follows
 from einloom.core.tensor import Tensor
-from einloom.ops.create import full, to, zeros
+from einloom.ops.cast import to
+from einloom.ops.create import full, zeros
 from einloom.ops.normalise import Optional, affine, beside_channels, per_channel, widened
 from einloom.ops.pointwise import where
 from einloom.ops.statistics import moments, standardised

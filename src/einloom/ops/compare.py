@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from einloom.core.convert import operand
 from einloom.core.formula import result_type
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
 from einloom.ir.dtype import bool_, float64, int32, int64
-from einloom.ops.create import to, zeros
+from einloom.ops.cast import to
+from einloom.ops.create import zeros
 from einloom.ops.gather import gather
 from einloom.ops.join import cat
 from einloom.ops.pointwise import Operand, where

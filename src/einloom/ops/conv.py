@@ -9,7 +9,7 @@ from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import promote_types
 from einloom.ir.index import indices, make_axes
-from einloom.ops.create import to
+from einloom.ops.cast import to
 from einloom.ops.window import Sizes, Windows, check_rank, of_rank, per_dimension
 from einloom.transforms.transpose import scatter_sum
 

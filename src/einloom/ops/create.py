@@ -1,33 +1,34 @@
-"""Making tensors, and converting them."""
+"""Making tensors."""
 
 from __future__ import annotations
 
 import math
 import operator as builtin
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from einloom.core import opened, tree
-from einloom.core.convert import copied, from_data, from_dlpack, is_array, operand
+from einloom.core.convert import copied, from_data, is_array, operand
+from einloom.core.dlpack import from_dlpack
 from einloom.core.formula import define, element, is_number, joined, node, result_type, wrap
-from einloom.core.jit import eager_operator, operator, pointwise_operator, shortcut
 from einloom.core.layout import MemoryFormat
 from einloom.core.names import takes_names
-from einloom.core.placement import across_devices
+from einloom.core.operators import eager_operator, operator, shortcut
 from einloom.core.script import Number
-from einloom.core.tensor import Tensor, active, peek, transferred
+from einloom.core.tensor import Tensor, active, peek
 from einloom.core.trace import current
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import DType, as_dtype, float32, float64, int64
 from einloom.ir.graph import Shape
 from einloom.ir.index import ravel
-from einloom.runtime.device import CPU, Device, as_device
+from einloom.ops.cast import converted, in_format, on, to
+from einloom.runtime.device import as_device
 
 __all__ = [
-    "arange", "asarray", "clone", "empty", "empty_like", "eye", "from_numpy", "full", "full_like", "linspace",
+    "arange", "asarray", "empty", "empty_like", "eye", "from_numpy", "full", "full_like", "linspace",
     "offsets", "ones", "ones_like", "scalar_tensor", "stretch", "tensor", "zeros", "zeros_like",
 ]  # fmt: skip
 
@@ -44,101 +45,11 @@ def as_shape(sizes: Sequence[Any], least: int = 0) -> Shape:
     return shape
 
 
-def on(device: Any, like: Tensor | None = None) -> dict[str, Any]:
-    """The `device` option for a factory, by default that of `like`. The usual case adds nothing to a call's key."""
-    if device is None and (like is None or (device := like._layout.device) is CPU):
-        return {}
-    return {"device": str(device if isinstance(device, str) else as_device(device))}
-
-
 def chosen_dtype(dtype: Any, device: Any, default: DType | Tensor | None = None) -> DType:
     """`dtype` if it is given, or else `default`, which may be an `out` tensor, or else float32."""
     if device is not None:
         as_device(device)
     return as_dtype(dtype if dtype is not None else float32 if default is None else getattr(default, "dtype", default))
-
-
-def real(input: Any, what: str) -> Tensor:
-    """The tensor for an argument of `what` that must be floating-point."""
-    input = operand(input)
-    if not input.dtype.is_floating_point:
-        raise TypeError(f"{what} needs a floating-point tensor, not {input.dtype.name}")
-    return input
-
-
-@pointwise_operator
-@across_devices
-def converted(input: Tensor, dtype: DType, *, device: Any = None) -> Tensor:
-    return wrap(graph.convert(node(input), dtype))
-
-
-def _moved(input: Tensor, dtype: DType, device: Device, non_blocking: bool) -> Tensor:
-    """The tensor on another device. Any conversion is the GPU's work."""
-    if active.get():
-        return converted(input, dtype, **on(device))
-    if (
-        not input._layout.is_dense
-        or input._layout.span != input.numel()
-        or (device is CPU and dtype is not input.dtype)
-    ):
-        input = converted(input, dtype if device is CPU else input.dtype)
-    return to(transferred(input, device, non_blocking), dtype)
-
-
-def in_format(make: Callable[[Tensor], Tensor], like: Tensor, memory_format: MemoryFormat | None) -> Tensor:
-    """`make(like)`, which must be a fresh row-major tensor of the same shape, but laid out in another format."""
-    if memory_format is None:
-        return make(like)
-    order = memory_format.order(like._layout)
-    return make(like.permute(order)).movedim(list(range(like.ndim)), order)
-
-
-@operator
-def _formatted(input: Tensor, dtype: DType, memory_format: MemoryFormat) -> Tensor:
-    return in_format(lambda ordered: converted(ordered, dtype), input, memory_format)
-
-
-@shortcut
-@eager_operator
-def clone(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
-    """A copy in memory of its own, with its dimensions in the same order unless `memory_format` says otherwise."""
-    return to(operand(input), copy=True, memory_format=memory_format)
-
-
-def to(
-    input: Tensor,
-    *targets: Any,
-    dtype: Any = None,
-    device: Any = None,
-    non_blocking: bool = False,
-    copy: bool = False,
-    memory_format: MemoryFormat | None = None,
-) -> Tensor:
-    """The tensor in a dtype, on a device, or like another tensor. It is the same tensor if nothing changes."""
-    flags = []
-    for target in targets:
-        if type(target) is DType:
-            dtype = target
-        elif isinstance(target, Tensor):
-            dtype, device = target.dtype, target.device
-        elif isinstance(target, str) or type(target) is int or type(target).__name__ == "device":
-            device = target
-        elif isinstance(target, bool):
-            flags.append(target)
-        else:
-            dtype = target
-    copy = copy or flags[1:] == [True]
-    if opened.is_open(input):
-        if device is not None and as_device(device) is not CPU:
-            return opened.derived([input], lambda: to(input, dtype=dtype, device=device))
-        return input if dtype is None else converted(input, as_dtype(dtype))
-    dtype = input.dtype if dtype is None else as_dtype(dtype)
-    if device is not None and as_device(device) is not input.device:
-        input, copy = _moved(input, dtype, as_device(device), non_blocking or flags[:1] == [True]), False
-    laid_out = memory_format in (None, MemoryFormat.preserve_format) or input.is_contiguous(memory_format)
-    if dtype is input.dtype and laid_out and not copy:
-        return input
-    return converted(input, dtype) if memory_format is None else _formatted(input, dtype, memory_format)
 
 
 @takes_names

@@ -9,13 +9,14 @@ from typing import Any
 from einloom.core.control import scan
 from einloom.core.convert import operand
 from einloom.core.formula import element, floating, reduction_dtype, wrap
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor, axis_number
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import bool_, float64
 from einloom.ir.index import indices, make_axes
-from einloom.ops.create import arange, clone, full, to
+from einloom.ops.cast import clone, to
+from einloom.ops.create import arange, full
 from einloom.ops.gather import gather
 from einloom.ops.join import cat
 from einloom.ops.pointwise import logaddexp, where

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from einloom.core.convert import operand
 from einloom.core.formula import store_result
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
 from einloom.ops import random
 from einloom.ops.create import ones

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from einloom.core.convert import operand
 from einloom.core.formula import define, element, node, refuse, with_derivative, wrap
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor, axis_number
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import int64
 from einloom.ir.index import ZERO, Axis, Index, indices, make_axes
 from einloom.ir.reduction import MAX_SELECTED_FROM
-from einloom.ops.create import clone
+from einloom.ops.cast import clone
 from einloom.ops.pointwise import where
 from einloom.ops.positions import checked_index
 from einloom.ops.reduce import Selected

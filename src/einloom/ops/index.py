@@ -12,8 +12,8 @@ import numpy as np
 from einloom.core import opened
 from einloom.core.convert import copied, is_array, operand
 from einloom.core.formula import broadcast_shapes, define, element, is_number, known, node, wrap
-from einloom.core.jit import operator, pointwise_operator
 from einloom.core.layout import Layout
+from einloom.core.operators import operator, pointwise_operator
 from einloom.core.placement import across_devices
 from einloom.core.tensor import Tensor, active, make, view
 from einloom.core.trace import current

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from einloom.core.convert import operand
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.ordering import channels_last, follows
 from einloom.core.tensor import Tensor
 from einloom.ops.pool import adaptive_avg_pool

@@ -7,7 +7,7 @@ from functools import reduce
 
 from einloom.core.convert import operand
 from einloom.core.formula import define, element, joined, node, wrap
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.ordering import follows, same_shape
 from einloom.core.tensor import Tensor, axis_number
 from einloom.ir.dtype import promote_types

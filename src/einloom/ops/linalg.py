@@ -6,14 +6,15 @@ from typing import Any
 
 from einloom.core.convert import operand
 from einloom.core.formula import broadcast_shapes, element, result_type, wrap
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import DType, as_dtype, bool_, promote_types
 from einloom.ir.index import indices, make_axes
 from einloom.notation.einsum import einsum
-from einloom.ops.create import arange, to
+from einloom.ops.cast import to
+from einloom.ops.create import arange
 from einloom.ops.pointwise import where
 
 __all__ = ["addmm", "bmm", "compose", "dot", "matmul", "mm", "mv", "outer", "vander"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from einloom.core.formula import broadcast, define, element, elementwise, floating, is_number, result_type
-from einloom.core.jit import pointwise_operator
+from einloom.core.operators import pointwise_operator
 from einloom.core.tensor import Tensor
 from einloom.ir import expr as ex
 from einloom.ir.dtype import DType, bool_, int64, uint64

@@ -16,14 +16,14 @@ from einloom.core.formula import (
     result_type,
     wrap,
 )
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
 from einloom.ir import graph
 from einloom.ir.dtype import int64
 from einloom.ir.expr import Expr
 from einloom.ir.index import indices, make_axes
 from einloom.ops.activation import soft_relu
-from einloom.ops.create import to
+from einloom.ops.cast import to
 from einloom.ops.pointwise import where
 from einloom.ops.positions import checked_index
 from einloom.ops.softmax import log_softmax

@@ -6,10 +6,11 @@ from einloom.core.convert import operand
 from einloom.core.formula import (
     broadcast_shapes,
 )
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
 from einloom.ir.expr import Expr
-from einloom.ops.create import to, zeros_like
+from einloom.ops.cast import to
+from einloom.ops.create import zeros_like
 from einloom.ops.gather import one_hot
 from einloom.ops.loss import check_same_shape, class_dim, pointwise_loss, reduced
 from einloom.ops.norm import norm

@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 
 from einloom.core.convert import operand
 from einloom.core.formula import broadcast_shapes, define, element
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor, axis_number
 from einloom.ir import expr as ex
 from einloom.ir.index import Index
-from einloom.ops.create import clone, zeros
+from einloom.ops.cast import clone
+from einloom.ops.create import zeros
 from einloom.ops.scatter import diagonal_scatter
 
 __all__ = ["baddbmm", "cross", "diag", "diag_embed", "inner", "kron", "tensordot", "trace", "tril", "triu"]

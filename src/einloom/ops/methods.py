@@ -8,15 +8,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from einloom.core.convert import dlpack_device, to_dlpack
+from einloom.core.dlpack import dlpack_device, to_dlpack
 from einloom.core.formula import store_result
-from einloom.core.jit import operator, pointwise_operator
 from einloom.core.layout import MemoryFormat
+from einloom.core.operators import operator, pointwise_operator
 from einloom.core.tensor import Tensor
 from einloom.ops import (
     activation,
-    create,
+    cast,
     cumulative,
+    dynamic,
     index,
     join,
     linalg,
@@ -100,7 +101,7 @@ class Methods:
         """The tensor on the CPU: itself if it is there, or else a copy, which waits for the GPU."""
         if memory_format is None and type(self._array) is np.ndarray:
             return self
-        return create.to(self, device="cpu", memory_format=memory_format)
+        return cast.to(self, device="cpu", memory_format=memory_format)
 
     def cuda(
         self: Any, device: Any = None, non_blocking: bool = False, memory_format: MemoryFormat | None = None
@@ -108,7 +109,7 @@ class Methods:
         """The tensor on a GPU: itself if it is there, or else a copy."""
         if device is None:
             device = self.device if self.is_cuda else "cuda"
-        return create.to(self, device=device, non_blocking=non_blocking, memory_format=memory_format)
+        return cast.to(self, device=device, non_blocking=non_blocking, memory_format=memory_format)
 
     def where(self: Any, condition: Any, other: Any) -> Tensor:
         """This tensor where `condition` is true, and `other` elsewhere."""
@@ -117,8 +118,8 @@ class Methods:
     __pos__ = special.positive
 
     copy_ = index.copy_
-    clone = create.clone
-    to = create.to
+    clone = cast.clone
+    to = cast.to
     view = views.strict_view
     expand = views.expand
     contiguous = views.contiguous
@@ -131,8 +132,8 @@ class Methods:
     storage, storage_offset, set_ = storages.storage, storages.storage_offset, storages.set_
     resize_, resize_as_, as_strided_scatter = storages.resize_, storages.resize_as_, storages.as_strided_scatter
     std, var, norm, dist = statistics.std, statistics.var, norms.norm, norms.dist
-    sort, argsort, median, nonzero = sorts.sort, sorts.argsort, sorts.median, sorts.nonzero
-    unique, unique_consecutive, bincount = sorts.unique, sorts.unique_consecutive, sorts.bincount
+    sort, argsort, median, nonzero = sorts.sort, sorts.argsort, sorts.median, dynamic.nonzero
+    unique, unique_consecutive, bincount = dynamic.unique, dynamic.unique_consecutive, dynamic.bincount
     repeat, repeat_interleave, tile = shuffle.repeat, shuffle.repeat_interleave, shuffle.tile
     roll, rot90, frexp, fmax, fmin = shuffle.roll, shuffle.rot90, special.frexp, special.fmax, special.fmin
     random_, uniform_, normal_ = samplers.random_, samplers.uniform_, samplers.normal_

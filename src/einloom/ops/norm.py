@@ -19,14 +19,14 @@ from einloom.core.formula import (
     table,
     wrap,
 )
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor, axis_number
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import DType, float64, promote_types
 from einloom.ir.expr import Expr
 from einloom.ir.index import Axis, fixed, indices, make_axes, volume
-from einloom.ops.create import real, to
+from einloom.ops.cast import real, to
 from einloom.ops.nuclear import nuclear_norm
 from einloom.ops.pointwise import where
 from einloom.ops.reduce import Dims, split_axes

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from einloom.core.convert import operand
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.ordering import channels_last, follows
 from einloom.core.tensor import Tensor
 from einloom.ir.dtype import float64
-from einloom.ops.create import real, to
+from einloom.ops.cast import real, to
 from einloom.ops.norm import norm, norm_except_dim
 from einloom.ops.pad import pad
 from einloom.ops.statistics import moments, standardised

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from einloom.core.formula import node, with_derivative, wrap
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
 from einloom.ir.dtype import float64
 from einloom.ir.graph import Host
-from einloom.ops.create import real, to
+from einloom.ops.cast import real, to
 from einloom.ops.pointwise import where
 from einloom.ops.view import axis_numbers
 from einloom.runtime.singular import decompose

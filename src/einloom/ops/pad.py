@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 
 from einloom.core.convert import operand
 from einloom.core.formula import define, element, joined, node, wrap
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.ordering import channels_last, follows
 from einloom.core.tensor import Tensor
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.index import Index, indices, make_axes, within
-from einloom.ops.create import clone
+from einloom.ops.cast import clone
 
 MODES = ("reflect", "replicate", "circular", "constant")  # in the order of ATen's enumeration
 

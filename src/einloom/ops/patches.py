@@ -6,13 +6,13 @@ import math
 
 from einloom.core.convert import operand
 from einloom.core.formula import element, node, wrap
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.graph import Shape
 from einloom.ir.index import indices, make_axes
-from einloom.ops.create import to
+from einloom.ops.cast import to
 from einloom.ops.pointwise import where
 from einloom.ops.pool import avg_pool
 from einloom.ops.window import Sizes, Windows, check_rank, of_rank, per_dimension

@@ -8,7 +8,7 @@ from typing import Any
 
 from einloom.core.convert import operand
 from einloom.core.formula import broadcast, define, element, elementwise, floating, is_number, refuse, result_type
-from einloom.core.jit import pointwise_operator
+from einloom.core.operators import pointwise_operator
 from einloom.core.tensor import Tensor
 from einloom.ir import expr as ex
 from einloom.ir.dtype import DType, bool_

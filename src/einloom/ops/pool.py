@@ -16,7 +16,8 @@ from einloom.ir import graph
 from einloom.ir.dtype import int64
 from einloom.ir.graph import Shape
 from einloom.ir.index import Axis, Index, indices, make_axes, ravel, undecided, within
-from einloom.ops.create import arange, as_shape, full, to, zeros
+from einloom.ops.cast import to
+from einloom.ops.create import arange, as_shape, full, zeros
 from einloom.ops.gather import picked
 from einloom.ops.pointwise import where
 from einloom.ops.random import Generator, rand

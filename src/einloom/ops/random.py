@@ -17,9 +17,9 @@ import numpy as np
 from einloom.core import opened
 from einloom.core.convert import from_data, operand
 from einloom.core.formula import broadcast_shapes, define, element
-from einloom.core.jit import eager_operator, operator
 from einloom.core.layout import MemoryFormat
 from einloom.core.names import takes_names
+from einloom.core.operators import eager_operator, operator
 from einloom.core.state import Stateful
 from einloom.core.tensor import Tensor, active
 from einloom.core.trace import current
@@ -28,7 +28,8 @@ from einloom.ir.dtype import DType, bfloat16, float16, float32, float64, int32, 
 from einloom.ir.expr import Expr
 from einloom.ir.graph import Shape
 from einloom.ir.index import ZERO, Index, fixed, ravel
-from einloom.ops.create import as_shape, chosen_dtype, in_format, on
+from einloom.ops.cast import in_format, on
+from einloom.ops.create import as_shape, chosen_dtype
 from einloom.ops.join import stack
 from einloom.ops.pointwise import where
 from einloom.runtime.device import as_device

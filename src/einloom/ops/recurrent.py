@@ -10,7 +10,7 @@ import numpy as np
 from einloom.core.control import scan
 from einloom.core.convert import operand
 from einloom.core.formula import known, table
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
 from einloom.ops.activation import relu, sigmoid
 from einloom.ops.join import cat, stack

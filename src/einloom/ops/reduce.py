@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 from einloom.core.convert import operand
 from einloom.core.formula import node, rank_of, reduced, reduction_dtype, winner, wrap
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import uint8
 from einloom.ir.expr import Expr
 from einloom.ir.index import Axis, indices, make_axes, volume
-from einloom.ops.create import to
+from einloom.ops.cast import to
 from einloom.ops.pointwise import maximum, minimum
 from einloom.ops.view import axis_numbers
 from einloom.transforms.sample import with_sparse_gradient

@@ -10,14 +10,14 @@ import numpy as np
 
 from einloom.core.convert import operand
 from einloom.core.formula import floating, node, table, wrap
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.ordering import channels_last, follows
 from einloom.core.tensor import Tensor
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.graph import Node, Variable
 from einloom.ir.index import Axis, Index, indices, make_axes
-from einloom.ops.create import clone, to
+from einloom.ops.cast import clone, to
 from einloom.ops.window import per_dimension
 from einloom.runtime.buffers import Array
 

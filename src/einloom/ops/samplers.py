@@ -17,18 +17,17 @@ from einloom.core.formula import (
     refuse,
     result_type,
     table,
-    with_derivative,
     wrap,
 )
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
 from einloom.ir import expr as ex
 from einloom.ir import graph
-from einloom.ir.dtype import DType, float64, int32, int64
+from einloom.ir.dtype import float64, int32, int64
 from einloom.ir.expr import Expr
 from einloom.ir.graph import Shape
 from einloom.ir.index import Index, fixed, indices, make_axes, ravel
-from einloom.ops.create import real, to
+from einloom.ops.cast import real, to
 from einloom.ops.pointwise import where
 from einloom.ops.random import PRECISION, Draw, Generator, rand, randint, randn
 
@@ -38,7 +37,7 @@ MAX_TRIALS = 256  # each sampler accepts more than half of its trials
 SMALL_MEAN, SMALL_TERMS = 10, 42  # below this mean, inverting the first terms leaves out less than 1e-13
 
 
-def _first_accepted(shape: Shape, generator: Generator | None, trial: Callable[..., Expr]) -> Tensor:
+def first_accepted(shape: Shape, generator: Generator | None, trial: Callable[..., Expr]) -> Tensor:
     """`trial(index, uniform)` gives a sample, or NaN to reject. `uniform(n)` is one of four values in (0, 1)."""
     draw = Draw(generator)
     *axes, attempt = make_axes([*shape, MAX_TRIALS])
@@ -82,7 +81,7 @@ def _hormann(u: Expr, a: Expr, b: Expr, centre: Expr) -> tuple[Expr, Expr]:
     return ((a * 2 / edge + b) * (u - 0.5) + centre).apply("floor"), a / (edge * edge) + b
 
 
-def _refuse_any(fails: Tensor, message: str) -> None:
+def refuse_any(fails: Tensor, message: str) -> None:
     refuse(element(fails, indices(make_axes(fails.shape))), ValueError(message))
 
 
@@ -90,7 +89,7 @@ def _refuse_any(fails: Tensor, message: str) -> None:
 def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
     """Poisson counts with the given rates."""
     rate = to(real(input, "poisson"), float64).detach()
-    _refuse_any(~((rate >= 0) & rate.isfinite()), "a Poisson rate must be finite and non-negative")
+    refuse_any(~((rate >= 0) & rate.isfinite()), "a Poisson rate must be finite and non-negative")
 
     def trial(index: Sequence[Index], uniform: Callable[[int], Expr]) -> Expr:
         mean = element(rate, index)
@@ -105,7 +104,7 @@ def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
     small = _inverted(
         rand(rate.shape, generator=generator, dtype=float64), (-rate).exp(), lambda k, mean: mean * (1 / k), rate
     )
-    return to(where(rate < SMALL_MEAN, small, _first_accepted(rate.shape, generator, trial)), input.dtype)
+    return to(where(rate < SMALL_MEAN, small, first_accepted(rate.shape, generator, trial)), input.dtype)
 
 
 @operator
@@ -116,7 +115,7 @@ def binomial(count: Tensor, prob: Tensor, generator: Generator | None = None) ->
         result_type(count, real(prob, "binomial")),
     )
     total, given = (to(operand(each), float64).detach().expand(shape) for each in (count, prob))
-    _refuse_any(
+    refuse_any(
         ~((given >= 0) & (given <= 1) & (total >= 0) & total.isfinite()),
         "binomial needs finite counts >= 0, and probabilities",
     )
@@ -139,114 +138,15 @@ def binomial(count: Tensor, prob: Tensor, generator: Generator | None = None) ->
     small = _inverted(
         uniform, none, lambda k, n, odds: ((n + (1 - k)) * (odds * (1 / k))).maximum(0), total, chance / (1 - chance)
     )
-    found = where(total * chance < SMALL_MEAN, small, _first_accepted(shape, generator, trial))
+    found = where(total * chance < SMALL_MEAN, small, first_accepted(shape, generator, trial))
     return to(where(given > 0.5, total - found, found), dtype)
-
-
-def _digamma(x: Expr) -> Expr:
-    inverse = 1 / (x + 10)
-    z = inverse * inverse
-    series = z * (1 / 12 - z * (1 / 120 - z * (1 / 252 - z * (1 / 240 - z / 132))))
-    return _log(x + 10) - inverse * 0.5 - series - sum((x * 2 + 9) / ((x + n) * (x + (9 - n))) for n in range(5))
-
-
-def _half_line_integral(integrand: Callable[..., Expr], dtype: DType, *operands: Tensor) -> Tensor:
-    """The integral of `integrand(s, *operands)` over `s > 0`, by the double-exponential rule, if it decays near 1."""
-    u, step = (np.arange(-3.2, 4.5, 0.12), 0.12) if dtype is float64 else (np.arange(-2.5, 3.3, 0.3), 0.3)
-    nodes, weights = np.exp(u - np.exp(-u)), np.exp(u - np.exp(-u)) * (1 + np.exp(-u)) * step
-    *axes, point = make_axes([*broadcast_shapes(*(each.shape for each in operands)), len(u)])
-    s, weight = (element(table(each.astype(dtype.numpy)), [point.index]) for each in (nodes, weights))
-    term = weight * integrand(s, *(element(to(each, dtype), indices(axes)) for each in operands))
-    return wrap(graph.formula(axes, ex.reduce("sum", [point], [term])))
-
-
-def _digamma_of(x: Tensor) -> Tensor:
-    return define(x.shape, lambda *index: _digamma(element(x, index)))
-
-
-def _log_gamma_slope(alpha: Tensor, log_x: Tensor, dtype: DType) -> Tensor:
-    """How `log x` moves with `alpha` at a fixed quantile: an integral over whichever tail is the nearer."""
-    x = log_x.exp()
-    lower = x < alpha + 1
-    lifted = lower & (alpha < 1)  # its integral would cancel, so it comes from that of `alpha + 1`
-    shape = where(lifted, alpha + 1, alpha)
-    centred, step = log_x - _digamma_of(shape), where(lower, -1.0, 1.0) / ((shape - x).abs() + x.minimum(shape).sqrt())
-
-    def integrand(s: Expr, shape: Expr, x: Expr, centred: Expr, step: Expr) -> Expr:
-        return (centred + s * step) * (shape * (s * step) - x * (s * step).apply("expm1")).apply("exp")
-
-    slope = _half_line_integral(integrand, dtype.compute, shape, x, centred, step) * step
-    return where(lifted, (x * slope - centred) / alpha, slope)
-
-
-@operator
-def standard_gamma_grad(input: Tensor, output: Tensor) -> Tensor:
-    """The derivative of a gamma sample `output` by its concentration."""
-    x = to(real(output, "the gamma gradient"), float64)
-    return to(
-        where(x == 0, 0, x * _log_gamma_slope(to(operand(input), float64), x.log(), result_type(input, output))),
-        result_type(input, output),
-    )
-
-
-@operator
-def dirichlet_grad(x: Tensor, alpha: Tensor, total: Tensor) -> Tensor:
-    """The derivative of a Beta(alpha, total - alpha) sample `x` by `alpha`, divided by `1 - x`."""
-    t, a, n = (to(real(each, "the Dirichlet gradient"), float64) for each in (x, alpha, total))
-    sign = where(t * (n + 2) < a + 1, -1.0, 1.0).double()
-    step = sign / ((a - n * t).abs() + (n * t * (1 - t)).sqrt().minimum(a.minimum(n - a).sqrt()))
-
-    def integrand(s: Expr, t: Expr, a: Expr, n: Expr, centred: Expr, step: Expr) -> Expr:
-        shift = s * step  # in the logit of x
-        growth = (shift > 600).where(shift + _log(t), (t * shift.minimum(600).apply("expm1")).apply("log1p"))
-        return (centred + shift - growth) * (a * shift - n * growth).apply("exp")
-
-    slope = _half_line_integral(integrand, float64, t, a, n, t.log() - _digamma_of(a) + _digamma_of(n), step) * step
-    return to(where(t == 0, 0, t * slope), result_type(x, alpha, total))
-
-
-def _log_gamma_sample(concentration: Tensor, generator: Generator | None) -> Tensor:
-    """By Marsaglia and Tsang's method. A small concentration's sample is too small for anything but its logarithm."""
-    given = to(real(concentration, "the gamma distribution"), float64)
-    alpha = given.detach()
-    _refuse_any(~((alpha > 0) & alpha.isfinite()), "a concentration must be finite and positive")
-
-    def trial(index: Sequence[Index], uniform: Callable[[int], Expr]) -> Expr:
-        a = element(alpha, index)
-        d = (a < 1).where(a + 1, a) - 1 / 3
-        z = (_log(uniform(0)) * -2 / (d * 9)).apply("sqrt") * (uniform(1) * (2 * math.pi)).apply("sin")
-        log_v = z.apply("log1p") * 3
-        accepted = _log(uniform(2)) < d * (log_v - z * (3 + z * (z - 1.5)))
-        return accepted.where(_log(d) + log_v + (a < 1).where(_log(uniform(3)) / a, 0), math.nan)
-
-    sample = _first_accepted(alpha.shape, generator, trial)
-    return with_derivative(sample, given * _log_gamma_slope(alpha, sample, operand(concentration).dtype))
-
-
-def _above_zero(samples: Tensor, like: Tensor, highest: float) -> Tensor:
-    dtype = operand(like).dtype
-    tiny = 4 / dtype.largest_finite
-    return with_derivative(to(samples.clamp(tiny, highest), dtype), samples)
-
-
-@operator
-def standard_gamma(input: Tensor, generator: Generator | None = None) -> Tensor:
-    """Gamma samples with the given concentrations. They have a first derivative by them, and are never 0."""
-    return _above_zero(_log_gamma_sample(input, generator).exp(), input, math.inf)
-
-
-@operator
-def sample_dirichlet(input: Tensor, generator: Generator | None = None) -> Tensor:
-    """Dirichlet samples along the last dimension. They have a first derivative, and are never 0 or 1."""
-    highest = 1 - 2.0 ** -PRECISION[real(input, "the Dirichlet distribution").dtype]
-    return _above_zero(_log_gamma_sample(input, generator).softmax(-1), input, highest)
 
 
 @operator
 def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:
     """1 with the given probabilities, and otherwise 0."""
     chance = real(input, "bernoulli")
-    _refuse_any(~((chance >= 0) & (chance <= 1)), "a probability must be between 0 and 1")
+    refuse_any(~((chance >= 0) & (chance <= 1)), "a probability must be between 0 and 1")
     return to(rand(chance.shape, generator=generator, dtype=chance.dtype.compute) < chance, chance.dtype)
 
 
@@ -278,8 +178,8 @@ def multinomial(
     weights = to(real(input, "multinomial"), float64).detach()
     if not weights.shape or num_samples < 1:
         raise ValueError(f"cannot draw {num_samples} samples from weights of shape {weights.shape}")
-    _refuse_any(~((weights >= 0) & weights.isfinite()), "the weights must be finite and non-negative")
-    _refuse_any((weights > 0).sum(-1) < (1 if replacement else num_samples), "too few weights are positive")
+    refuse_any(~((weights >= 0) & weights.isfinite()), "the weights must be finite and non-negative")
+    refuse_any((weights > 0).sum(-1) < (1 if replacement else num_samples), "too few weights are positive")
     if not replacement:  # a race of exponential clocks
         clocks = -(-rand(weights.shape, generator=generator, dtype=float64)).log1p()
         return where(weights > 0, weights / clocks, -1).topk(num_samples).indices

@@ -7,14 +7,15 @@ from typing import Any
 
 from einloom.core.convert import operand
 from einloom.core.formula import broadcast_shapes, define, element, is_number, node, refuse, with_derivative, wrap
-from einloom.core.jit import eager_operator, operator
+from einloom.core.operators import eager_operator, operator
 from einloom.core.ordering import follows, same_shape
 from einloom.core.tensor import Tensor, axis_number
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import bool_, int64
 from einloom.ir.index import Index, indices
-from einloom.ops.create import arange, clone, full_like, to, zeros
+from einloom.ops.cast import clone, to
+from einloom.ops.create import arange, full_like, zeros
 from einloom.ops.cumulative import State, prefixes
 from einloom.ops.gather import along_rows, at_positions, gather
 from einloom.ops.pointwise import maximum, minimum, mul, where

@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from einloom.core.formula import define, element, with_derivative, wrap
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import DType
 from einloom.ir.expr import Expr
 from einloom.ir.index import Index, indices, make_axes
-from einloom.ops.create import to
+from einloom.ops.cast import to
 from einloom.ops.pointwise import where
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from einloom.core.tensor import Tensor
 from einloom.ir import dtype as dtypes
-from einloom.ops import aliases, arrange, compare, create, matrices
+from einloom.ops import aliases, arrange, cast, compare, create, matrices
 from einloom.ops.methods import Methods, install
 
 
@@ -70,43 +70,43 @@ class Shorthands(Methods):
 
     def half(self: Any, **options: Any) -> Tensor:
         """The tensor as float16."""
-        return create.to(self, dtypes.float16, **options)
+        return cast.to(self, dtypes.float16, **options)
 
     def bfloat16(self: Any, **options: Any) -> Tensor:
         """The tensor as bfloat16."""
-        return create.to(self, dtypes.bfloat16, **options)
+        return cast.to(self, dtypes.bfloat16, **options)
 
     def float(self: Any, **options: Any) -> Tensor:
         """The tensor as float32."""
-        return create.to(self, dtypes.float32, **options)
+        return cast.to(self, dtypes.float32, **options)
 
     def double(self: Any, **options: Any) -> Tensor:
         """The tensor as float64."""
-        return create.to(self, dtypes.float64, **options)
+        return cast.to(self, dtypes.float64, **options)
 
     def byte(self: Any, **options: Any) -> Tensor:
         """The tensor as uint8."""
-        return create.to(self, dtypes.uint8, **options)
+        return cast.to(self, dtypes.uint8, **options)
 
     def char(self: Any, **options: Any) -> Tensor:
         """The tensor as int8."""
-        return create.to(self, dtypes.int8, **options)
+        return cast.to(self, dtypes.int8, **options)
 
     def short(self: Any, **options: Any) -> Tensor:
         """The tensor as int16."""
-        return create.to(self, dtypes.int16, **options)
+        return cast.to(self, dtypes.int16, **options)
 
     def int(self: Any, **options: Any) -> Tensor:
         """The tensor as int32."""
-        return create.to(self, dtypes.int32, **options)
+        return cast.to(self, dtypes.int32, **options)
 
     def long(self: Any, **options: Any) -> Tensor:
         """The tensor as int64."""
-        return create.to(self, dtypes.int64, **options)
+        return cast.to(self, dtypes.int64, **options)
 
     def bool(self: Any, **options: Any) -> Tensor:
         """The tensor as bool."""
-        return create.to(self, dtypes.bool_, **options)
+        return cast.to(self, dtypes.bool_, **options)
 
     new_empty, nelement, ndimension, split_with_sizes = new_zeros, Tensor.numel, Tensor.dim, aliases.split_with_sizes
     clip = clip_ = aliases.clip

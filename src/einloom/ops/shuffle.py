@@ -9,12 +9,13 @@ import numpy as np
 
 from einloom.core.convert import operand
 from einloom.core.formula import define, element, known, refuse
-from einloom.core.jit import eager_operator, operator
+from einloom.core.operators import eager_operator, operator
 from einloom.core.tensor import Tensor, axis_number
 from einloom.ir.dtype import int64
 from einloom.ir.index import indices, make_axes
 from einloom.notation.einsum import einsum
-from einloom.ops.create import arange, as_shape, clone, ones_like, zeros
+from einloom.ops.cast import clone
+from einloom.ops.create import arange, as_shape, ones_like, zeros
 from einloom.ops.join import cat, flip
 from einloom.ops.view import axis_numbers
 

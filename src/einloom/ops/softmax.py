@@ -6,9 +6,9 @@ from typing import Any
 
 from einloom.core.convert import operand
 from einloom.core.formula import floating
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
-from einloom.ops.create import to
+from einloom.ops.cast import to
 
 __all__ = ["log_softmax", "softmax"]
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from einloom.core.convert import operand
 from einloom.core.formula import elementwise, floating, result_type
-from einloom.core.jit import pointwise_operator
+from einloom.core.operators import pointwise_operator
 from einloom.core.tensor import Tensor
 from einloom.ir import expr as ex
 from einloom.ir.dtype import SIGNED, float64, int32

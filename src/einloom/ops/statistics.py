@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 from einloom.core.formula import elementwise
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
 from einloom.ir.dtype import float64
 from einloom.ir.index import volume
-from einloom.ops.create import real, to
+from einloom.ops.cast import real, to
 from einloom.ops.reduce import Dims, split_axes
 
 __all__ = ["std", "std_mean", "var", "var_mean"]

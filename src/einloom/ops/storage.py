@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from einloom.core.convert import operand
-from einloom.core.jit import eager_operator
 from einloom.core.layout import MemoryFormat, make_layout
+from einloom.core.operators import eager_operator
 from einloom.core.tensor import Tensor, TraceError, active, become, concrete, from_array, view
-from einloom.ops.create import as_shape, clone, in_format, zeros
+from einloom.ops.cast import clone, in_format
+from einloom.ops.create import as_shape, zeros
 from einloom.ops.join import cat
 from einloom.ops.scatter import through_view
 from einloom.runtime.cuda.driver import device_count

@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 
 from einloom.core.convert import operand
 from einloom.core.formula import broadcast_shapes
-from einloom.core.jit import eager_operator
 from einloom.core.layout import Layout, MemoryFormat
+from einloom.core.operators import eager_operator
 from einloom.core.tensor import Tensor, active, axis_number, make, view
 from einloom.ir.graph import Shape
 from einloom.ir.index import Index
-from einloom.ops.create import as_shape, to
+from einloom.ops.cast import to
+from einloom.ops.create import as_shape
 from einloom.ops.positions import position_in
 
 __all__ = [

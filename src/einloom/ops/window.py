@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.ordering import channels_last, follows
 from einloom.core.tensor import Tensor
 from einloom.ir.graph import Shape

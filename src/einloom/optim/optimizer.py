@@ -12,7 +12,8 @@ from einloom.core.state import ParameterName, Settings, Stateful
 from einloom.core.tensor import NO_TAPE, Tensor, TraceError
 from einloom.core.trace import suspended
 from einloom.ir.dtype import float64
-from einloom.ops.create import full, to
+from einloom.ops.cast import to
+from einloom.ops.create import full
 
 _HINTS = {"foreach", "fused", "capturable"}  # PyTorch's choices of implementation; here a step is always one program
 

@@ -6,11 +6,11 @@ import math
 from typing import Any
 
 from einloom.core.formula import with_derivative
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor, axis_number
 from einloom.core.trace import suspended
 from einloom.ir.dtype import float32
-from einloom.ops.create import real, to
+from einloom.ops.cast import real, to
 from einloom.ops.pointwise import where
 from einloom.quantized import grid
 

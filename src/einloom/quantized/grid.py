@@ -9,7 +9,8 @@ from einloom.core.convert import operand
 from einloom.core.formula import element, is_number, refuse
 from einloom.core.tensor import Tensor, axis_number
 from einloom.ir.dtype import float32, float64
-from einloom.ops.create import full, to
+from einloom.ops.cast import to
+from einloom.ops.create import full
 from einloom.ops.pointwise import fma, maximum, where
 
 Shift = Literal["after", "before", "fused"]

@@ -8,15 +8,16 @@ from typing import Any
 
 from einloom.core.convert import operand
 from einloom.core.formula import element, floating, refuse, wrap
-from einloom.core.jit import operator, written
 from einloom.core.kind import Kind
+from einloom.core.operators import operator, written
 from einloom.core.tensor import Tensor, axis_number
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import float32, float64, int8, int32, int64, uint8
 from einloom.ir.graph import Shape
 from einloom.ir.index import indices, make_axes
-from einloom.ops.create import clone, real, to, zeros
+from einloom.ops.cast import clone, real, to
+from einloom.ops.create import zeros
 from einloom.ops.linalg import linear as dense_linear
 from einloom.ops.pointwise import where
 from einloom.quantized import grid

@@ -9,8 +9,8 @@ import numpy as np
 
 from einloom.core.convert import copied, operand
 from einloom.core.formula import known
-from einloom.core.jit import eager_operator
 from einloom.core.kind import TensorLayout
+from einloom.core.operators import eager_operator
 from einloom.core.tensor import Tensor
 from einloom.ir.dtype import int64
 from einloom.ops.create import asarray, chosen_dtype, tensor, zeros

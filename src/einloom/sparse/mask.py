@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from einloom.core.formula import define, element
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
 from einloom.ir.dtype import int64
 from einloom.ir.graph import Shape

@@ -8,14 +8,14 @@ import numpy as np
 
 from einloom.core.convert import copied, operand
 from einloom.core.formula import broadcast_shapes, element, known, wrap
-from einloom.core.jit import operator, written
+from einloom.core.operators import operator, written
 from einloom.core.tensor import Tensor, active, from_array
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import bool_, int64, promote_types
 from einloom.ir.graph import Shape
 from einloom.ir.index import Index, make_axes
-from einloom.ops.create import to
+from einloom.ops.cast import to
 from einloom.ops.segments import Segments, summed_at
 from einloom.sparse import gustavson, structure
 from einloom.sparse.structure import places

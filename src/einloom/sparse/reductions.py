@@ -6,11 +6,12 @@ import math
 from typing import Any
 
 from einloom.core.formula import floating, reduction_dtype
-from einloom.core.jit import operator, written
+from einloom.core.operators import operator, written
 from einloom.core.tensor import Tensor, axis_number
 from einloom.ir.graph import Shape
 from einloom.ops import norm as norms
-from einloom.ops.create import to, zeros, zeros_like
+from einloom.ops.cast import to
+from einloom.ops.create import zeros, zeros_like
 from einloom.ops.join import cat
 from einloom.ops.reduce import Dims
 from einloom.ops.segments import Segments, rows_at

@@ -9,12 +9,13 @@ import numpy as np
 
 from einloom.core.convert import copied
 from einloom.core.formula import define, element, known, refuse
-from einloom.core.jit import operator
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
 from einloom.ir import expr as ex
 from einloom.ir.dtype import DType, bool_, int32, int64
 from einloom.ir.index import Index, fixed, make_axes, row_major
-from einloom.ops.create import arange, clone, full, ones, to, zeros
+from einloom.ops.cast import clone, to
+from einloom.ops.create import arange, full, ones, zeros
 from einloom.ops.join import cat, stack
 from einloom.ops.pointwise import where
 from einloom.ops.positions import checked_index

@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 
 from einloom.core.formula import define, element, known, wrap
-from einloom.core.jit import operator
 from einloom.core.kind import Kind, TensorLayout, assigned
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor, active
 from einloom.ir import graph
 from einloom.ir.dtype import bool_, int64
 from einloom.ir.graph import Shape
 from einloom.ir.index import indices, make_axes
-from einloom.ops.create import arange, to, zeros
+from einloom.ops.cast import to
+from einloom.ops.create import arange, zeros
 from einloom.ops.segments import Segments, looked_up
 from einloom.runtime.device import DeviceError
 from einloom.sparse import structure

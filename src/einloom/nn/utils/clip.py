@@ -8,8 +8,8 @@ from typing import Any
 from einloom.core import tree
 from einloom.core.convert import operand
 from einloom.core.formula import element, refuse
-from einloom.core.jit import operator
 from einloom.core.kind import stored
+from einloom.core.operators import operator
 from einloom.core.tensor import NO_TAPE, Tensor, TraceError
 from einloom.nn.parameter import Parameter
 from einloom.ops.create import zeros
