@@ -212,3 +212,53 @@ def test_logits_that_many_kernels_read_are_computed_once():
     kernels = el.explain(el.value_and_grad(loss, (1, 2)), *given).kernels
     products = sum(str(kernel).count("register tile") for kernel in kernels)
     assert products <= 9  # three forward and five backward, and at most one again
+
+
+def whole_numbers(rng, *shape):
+    """Values whose sums are exact in any order."""
+    return torch.tensor(rng.integers(-3, 4, shape).astype(np.float32))
+
+
+@pytest.mark.parametrize(("channels", "filters", "side", "stride"), [(16, 56, 21, 1), (128, 20, 7, 1), (24, 44, 14, 2)])
+def test_convolutions_whose_sides_do_not_fit_their_tiles(channels, filters, side, stride, rng):
+    x, w = whole_numbers(rng, 2, channels, side, side), whole_numbers(rng, filters, channels, 3, 7)[..., 2:5]
+    wanted = torch.conv2d(x, w, stride=stride, padding=1)
+    assert_close(F.conv2d(x.contiguous(memory_format=torch.channels_last), w, stride=stride, padding=1), wanted, 0)
+    assert_close(F.conv_transpose2d(wanted, w, stride=2), torch.conv_transpose2d(wanted, w, stride=2), 0)
+
+
+def test_a_packed_panel_is_read_with_no_mask():
+    plan = el.explain(el.matmul, el.zeros(300, 200), el.zeros(200, 44), target="haswell")
+    loops = [block for block in plan.kernels[-1].llvm.split("\nloop") if "call <8 x float> @llvm.fmuladd" in block]
+    assert loops and not any("masked.load" in block for block in loops)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_segments_of_an_axis_that_tiles_divide(dtype, rng):
+    x = whole_numbers(rng, 1301, 173).to(dtype)
+    for function in (
+        lambda lib, x: lib.cat([x[:1], x[5:700] * 2, x[700:]]),
+        lambda lib, x: x.roll((650, 3), (0, 1)).softmax(1).argmax(1),
+        lambda lib, x: lib.nn.functional.pad(x[None], (2, 1, 1, 300), "reflect"),
+    ):
+        assert_close(el.jit(function)(el, x), function(torch, x), 0)
+
+
+def test_a_write_in_place_never_repeats_the_end_of_a_row(rng):
+    x, row = whole_numbers(rng, 300, 45), whole_numbers(rng, 45)
+    wanted = x + row
+    assert_close(el.tensor(x).add_(row), wanted, 0)
+
+
+def test_layers_that_share_their_planning_keep_their_own_buffers(rng):
+    def layers(x, weights):
+        for w in weights:
+            x = (x @ w).sign() + (x * w[:, 0]).sum(0).sign()
+        return x
+
+    x, weights = whole_numbers(rng, 3000, 70), [whole_numbers(rng, 70, 70) for _ in range(3)]
+    assert_close(el.jit(layers)(x, [*weights, weights[0]]), layers(x, [*weights, weights[0]]), 0)
+
+
+def test_a_norm_of_rows_is_one_kernel():
+    assert len(el.explain(F.layer_norm, el.zeros(1500, 700), [700]).kernels) == 1

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from einloom.compiler.flatten import is_steady
 from einloom.compiler.target import Target
 from einloom.ir.expr import Load
 from einloom.ir.index import Axis, Conditions, Index, volume
@@ -38,7 +37,7 @@ class Access:
     @property
     def is_steady(self) -> bool:
         """Whether a packed copy of what it reads can be kept from call to call."""
-        return is_steady(self.load.source) and self.is_plain
+        return self.load.source.is_steady and self.is_plain
 
     @property
     def is_inside(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from einloom.compiler.flatten import flat
@@ -42,9 +42,9 @@ def _scratch_offsets(tiled: Tiled) -> tuple[dict[Node, int], int]:
     return pack([lasting, *uses, lasting], {memory: nbytes(memory) for memory in tiled.scratch})
 
 
-def _launches(group: Group, program: Program, outside: set[Node], target: Target) -> Iterator[Pending]:
+def _launches(group: Group, program: Program, outside: set[Node], target: Target, in_place: bool) -> Iterator[Pending]:
     tiled = localise(group, program.strides, outside, target)
-    kernel, memories, params = lift(tiled, target)
+    kernel, memories, params = lift(tiled, target, in_place)
     offsets, scratch = _scratch_offsets(tiled)
 
     def build(locate: Locate) -> Launch:
@@ -55,11 +55,39 @@ def _launches(group: Group, program: Program, outside: set[Node], target: Target
     yield from _packers(operands, program, outside, target)
     yield Pending({each.buffer: nbytes(each) for each in memories if each not in offsets}, scratch, build)
     for each in tiled.finish:
-        yield from _alone(each, program, outside, target)
+        yield from _alone(each, program, outside, target, in_place)
 
 
-def _alone(only: Stage, program: Program, outside: set[Node], target: Target) -> Iterator[Pending]:
-    return _launches(alone(only, choose_schedule(only, program.strides, target)), program, outside, target)
+def _alone(only: Stage, program: Program, outside: set[Node], target: Target, in_place: bool) -> Iterator[Pending]:
+    return _launches(alone(only, choose_schedule(only, program.strides, target)), program, outside, target, in_place)
+
+
+def _described(group: Group, program: Program, outside: set[Node]) -> tuple[list[Node], Hashable]:
+    """A group's buffers, and a key that is equal for groups that differ in nothing else, as a model's layers do."""
+    named = [node for each in group.stages for node in (*(place.source for place in each.places), *each.reads)]
+    numbers = {node: number for number, node in enumerate(dict.fromkeys(named))}
+    return list(numbers), (
+        *(each.pattern for each in group.stages),
+        *(tuple(map(axes.__getitem__, group.stages)) for axes in group.shared),
+        tuple(map(numbers.__getitem__, named)),
+        tuple((program.strides.get(node), node in outside) for node in numbers),
+    )
+
+
+def _repeated(steps: Sequence[Pending], old: Sequence[Node], new: Sequence[Node]) -> Iterator[Pending]:
+    """The same steps on `new` buffers, with intermediates of their own."""
+    renamed = dict(zip(old, new))
+    for node in (node for step in steps for node in step.sizes if node not in renamed):
+        if isinstance(node, Packed):
+            renamed[node] = Packed(renamed[node.source], node.packing)
+        else:
+            renamed[node] = new_buffer(node.shape, node.dtype)
+
+    def on_new(step: Pending) -> Pending:
+        sizes = {renamed[node]: size for node, size in step.sizes.items()}
+        return Pending(sizes, step.scratch, lambda locate: step.build(lambda node: locate(renamed[node])))
+
+    return map(on_new, steps)
 
 
 def _with_steady_operands(scan: Scan) -> Scan:
@@ -79,7 +107,7 @@ def _packers(operands: Iterable[Node], program: Program, outside: set[Node], tar
     """The steps that fill those of `operands` that are packed copies, unless the caller keeps them."""
     for copy in operands:
         if isinstance(copy, Packed) and not _lasts(copy):
-            yield from _alone(_packer(copy, program), program, outside, target)
+            yield from _alone(_packer(copy, program), program, outside, target, in_place=False)
 
 
 def _packer(copy: Packed, program: Program) -> Stage:
@@ -134,9 +162,16 @@ def assemble(
     outside = in_memory(program, units, homes)
     checks = {node: number for number, node in enumerate(program.checks)}
     pending: list[Pending] = []
+    done: dict[Hashable, tuple[list[Pending], list[Node]]] = {}
     for unit in units:
         if isinstance(unit, Group):
-            pending += _launches(unit, program, outside, target)
+            in_place = any(node in homes for node in unit.writes)
+            buffers, key = _described(unit, program, outside)
+            if (key, in_place) in done:
+                pending += _repeated(*done[key, in_place], buffers)
+            else:
+                done[key, in_place] = steps, _ = list(_launches(unit, program, outside, target, in_place)), buffers
+                pending += steps
         elif isinstance(unit.node, Scan):
             body = compile_body(_with_steady_operands(unit.node))
             operands = [Packed(unit.reads[number], packing) for number, packing in body.packed]

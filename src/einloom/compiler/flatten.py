@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import permutations
 
-from einloom.compiler.stage import Stage, Steady, address, extent_of
+from einloom.compiler.stage import Stage, address, extent_of
 from einloom.ir.expr import Expr, Load
 from einloom.ir.graph import Node
 from einloom.ir.index import ZERO, Axis, Index, row_major
@@ -22,10 +22,7 @@ class Flat(Node):
 
     def __post_init__(self) -> None:
         self.shape, self.dtype = (self.length,), self.buffer.dtype
-
-
-def is_steady(node: Node) -> bool:
-    return isinstance(node.buffer if isinstance(node, Flat) else node, Steady)
+        self.is_steady = self.buffer.is_steady
 
 
 def flat(buffer: Node, strides: Mapping[Node, tuple[int, ...]]) -> Flat:

@@ -165,10 +165,23 @@ def _distinct(index: Index) -> list[Axis]:
     return [atom for atom, _ in varying if isinstance(atom, Axis)]
 
 
+def _factored(total: Expr) -> Expr:
+    """A sum with the negations and doublings of its term, which derivatives abound in, applied once to the total."""
+    match total:
+        case Reduce(op="sum", term=(Apply(op="neg" | "add" as op, operands=operands),)) if (
+            len(set(operands)) == 1 and total.dtype.is_floating_point
+        ):
+            inner = _factored(Reduce("sum", total.over, operands[:1], total.conditions, 0))
+            return 0.0 - inner if op == "neg" else inner + inner
+    return total
+
+
 def _finished(made: Stage) -> Stage:
     def every_index() -> list[Index]:
         return all_indices(made.exprs) + [index for each in made.stores for index in each.index + each.conditions]
 
+    if made.reduction and (factored := _factored(made.reduction)) is not made.reduction:
+        made = made.rewritten(Rewriter(known={made.reduction: factored}))
     is_product = made.reduction is not None and len(ex.loads([made.reduction])) > 1
     while not made.selects and (found := find_split(every_index(), is_product)):
         made = made.rewritten(split(*found, next_id(made.axes + made.over)))

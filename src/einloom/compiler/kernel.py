@@ -74,7 +74,8 @@ class Nest(Interned):
     A nest with a `period` runs only for the first of each run of that many tasks that a thread takes. What
     is `prefetched` is fetched while the reduction runs, for the epilogue. A `running` sum carries
     its total along the last loop, in that direction. A register tile is `in_bounds` if its loads need no condition.
-    Rows of `padded` memory hold whole vectors.
+    Rows of `padded` memory hold whole vectors. A nest that `overlaps` ends each row with a whole vector too, which
+    repeats some of the work. It runs only `when` some conditions on the tile hold.
     """
 
     loops: tuple[Level, ...]
@@ -93,6 +94,8 @@ class Nest(Interned):
     period: Index | None
     prefetched: tuple[Load, ...]
     padded: tuple[Pointer, ...]
+    overlaps: bool
+    when: Conditions
 
 
 @dataclass(eq=False)

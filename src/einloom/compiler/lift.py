@@ -36,8 +36,8 @@ def _in_order(local: Local) -> bool:
 class _Lifter:
     """Rebuilds expressions field by field: nothing may be simplified once the ranges are gone."""
 
-    def __init__(self, tiled: Tiled, target: Target) -> None:
-        self.tiled, self.target = tiled, target
+    def __init__(self, tiled: Tiled, target: Target, in_place: bool) -> None:
+        self.tiled, self.target, self.in_place = tiled, target, in_place
         self.values: list[int] = []
         self.params: dict[Hashable, Param] = {}
         self.pointers: dict[Flat, Pointer] = {}
@@ -204,6 +204,17 @@ class _Lifter:
         ]
         return [place for place in dict.fromkeys(large) if place.index[0].stride(vector) == 1 and not place.children]
 
+    def overlaps(self, local: Local) -> bool:
+        """Whether a row's last vector may move back over the one before. Without mask registers, that is quicker."""
+        stage, schedule = local.stage, local.schedule
+        if self.target.vector_bytes == 64 or schedule.panels or schedule.transposed or local.panel:
+            return False
+        repeatable = not (self.in_place or stage.updates) and set(stage.writes).isdisjoint(stage.reads)
+        vector = schedule.vector
+        return (
+            repeatable and vector in schedule.loops and vector not in local.extents and vector.extent >= schedule.lanes
+        )
+
     def nest(self, local: Local) -> Nest:
         self.local, self.axes, self.memo = local, dict(self.tile_axes), {}
         schedule = local.schedule
@@ -224,6 +235,8 @@ class _Lifter:
             self.size(local.period) if local.period else None,
             tuple(map(self.place, self.streamed(local))),
             tuple(self.pointers[memory] for memory in local.padded),
+            self.overlaps(local),
+            self.conditions(local.when),
         )
 
     def span(self, cut: Cut) -> Span:
@@ -236,9 +249,12 @@ class _Lifter:
         return Span(number, origin, count, before, after, extent, chunk, tasks, step)
 
 
-def lift(tiled: Tiled, target: Target) -> tuple[Kernel, list[Flat], list[int]]:
-    """The kernel, the memory behind each of its pointers, and the value of each of its parameters."""
-    lifter = _Lifter(tiled, target)
+def lift(tiled: Tiled, target: Target, in_place: bool) -> tuple[Kernel, list[Flat], list[int]]:
+    """The kernel, the memory behind each of its pointers, and the value of each of its parameters.
+
+    Only if it works `in_place` may two of its buffers be the same memory.
+    """
+    lifter = _Lifter(tiled, target, in_place)
     spans = tuple(map(lifter.span, tiled.cuts))
     prologue, body = tuple(map(lifter.nest, tiled.prologue)), tuple(map(lifter.nest, tiled.body))
     return Kernel(target, spans, prologue, body, len(lifter.pointers)), list(lifter.pointers), lifter.values

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from einloom.compiler.access import Access, Schedule, transposed
 from einloom.compiler.flatten import Flat, flat_load, join_axes
 from einloom.compiler.schedule import choose_schedule
-from einloom.compiler.segment import conditions_of, segments
+from einloom.compiler.segment import Segment, conditions_of, segments
 from einloom.compiler.stage import Packed, Stage, dense_strides, extent_of, new_buffer, stage, store
 from einloom.compiler.target import Target
 from einloom.compiler.tiling import Group, Tile, Tiler, alone
@@ -17,7 +17,20 @@ from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.expr import Expr, Load
 from einloom.ir.graph import Input, Node
-from einloom.ir.index import ZERO, Axis, Index, indices, make_axes, next_id, row_major, volume, weighted
+from einloom.ir.index import (
+    ZERO,
+    Axis,
+    Conditions,
+    Index,
+    clamp,
+    fixed,
+    indices,
+    make_axes,
+    next_id,
+    row_major,
+    volume,
+    weighted,
+)
 from einloom.ir.reduction import REDUCTIONS
 from einloom.ir.rewrite import Rewriter
 
@@ -47,6 +60,7 @@ class Local:
     panel: int = 0
     period: int | None = None
     in_bounds: bool = False
+    when: Conditions = ()
     padded: list[Flat] = field(default_factory=list)
 
 
@@ -168,13 +182,28 @@ class _Localiser:
                     self.pack(access, result, before.load.source in self.group.writes)
             self.tiled.body.append(result)
             return
-        uncut = [
-            axis for axis in reversed(schedule.loops) if axis not in cuts and volume(whole.axes) >= SEGMENTED_POINTS
-        ]
-        for part in segments(made, uncut):
-            own = dict(extents)
-            part = join_axes(part, own)
-            self.tiled.body.append(Local(part, choose_schedule(part, {}, self.target), own))
+        divisible = [axis for axis in reversed(schedule.loops) if local[axis].extent > 1]
+        for segment in segments(whole, divisible if volume(whole.axes) >= SEGMENTED_POINTS else []):
+            self.add_segment(made, segment, cuts, local, dict(extents))
+
+    def add_segment(
+        self, made: Stage, segment: Segment, cuts: dict[Axis, Cut], local: dict[Axis, Axis], extents: dict[Axis, Index]
+    ) -> None:
+        """Adds what a tile has of a segment. Conditions simplify while its axes still have their true ranges."""
+        into_segment, into_tile, when = {}, {}, []
+        for axis, (start, end) in segment.items():
+            along = Axis(axis.id, end - start)
+            into_segment[local[axis]] = along.index + start
+            if cut := cuts.get(axis):
+                into_segment[local[axis]] -= cut.origin.index
+                ahead, shared = cut.origin.index - start, Axis(axis.id, min(along.extent, cut.tile.size))
+                first, last = (clamp(each, fixed(along.extent)) for each in (ahead, ahead + cut.count.index))
+                into_tile[along], extents[shared] = first + shared.index, last - first
+                when.append(last - first - 1)
+        for move in filter(None, (into_segment, into_tile)):
+            made = made.rewritten(_Shifter(move))
+        made = join_axes(made, extents)
+        self.tiled.body.append(Local(made, choose_schedule(made, {}, self.target), extents, when=tuple(when)))
 
     def repacked(self, access: Access) -> bool:
         """Whether several tasks would each pack the same panels, since none can keep them."""

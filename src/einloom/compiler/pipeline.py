@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+import gc
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from einloom.compiler.assemble import assemble
 from einloom.compiler.epilogue import attach_epilogues
@@ -16,6 +18,19 @@ from einloom.compiler.target import Target
 from einloom.ir.graph import Node, Scan
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Planning makes many objects and few cycles, and each full collection would walk all of the program's heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collection()
 def make_plan(
     target: Target,
     inputs: Sequence[Node],

@@ -23,12 +23,11 @@ from einloom.compiler.access import (
     vector_cost,
     worth_copying,
 )
-from einloom.compiler.flatten import is_steady
 from einloom.compiler.segment import conditions_of
 from einloom.compiler.stage import Stage, address, moves
 from einloom.compiler.target import Target
 from einloom.ir import expr as ex
-from einloom.ir.expr import Apply, Expr, Load
+from einloom.ir.expr import Apply
 from einloom.ir.graph import Node
 from einloom.ir.index import Axis, Conditions, volume
 
@@ -195,11 +194,9 @@ class _Scheduler:
             for row in self.stage.axes:
                 panels = [access for access in streams if vector in access and row not in access]
                 if panels and any(row in access for access in broadcast):
-                    yield self.register_tile(vector, row, broadcast, panels, len(streams))
+                    yield self.register_tile(vector, row, broadcast, panels)
 
-    def register_tile(
-        self, vector: Axis, row: Axis, broadcast: list[Access], panels: list[Access], streams: int
-    ) -> Schedule:
+    def register_tile(self, vector: Axis, row: Axis, broadcast: list[Access], panels: list[Access]) -> Schedule:
         assert self.stage.reduction is not None
         lanes, fields = self.lanes, len(self.stage.reduction.term)
         columns, peeled_columns = self.interior(vector)
@@ -228,7 +225,9 @@ class _Scheduler:
         work = self.term_cost + 2 * (
             self.masked(vector, peeled + diagonal) + self.masked(row, peeled + around + diagonal)
         )
-        private = streams - len(broadcast) - len(panels)
+        own = [a for a in self.loads if a.repeated and a not in (*broadcast, *panels)]
+        held = sum(a.address.axes.isdisjoint(over) and row in a for a in own)  # in a register, beside each sum
+        private = len(own) - held
         gathers = [access for access in panels if access.step(vector) > 1 and not access.copyable(vector)]
         panel_loads = len(panels) + sum(2 * vector_cost(access, vector, lanes) for access in gathers)
         panel_loads += 3 * len(peeled_columns)  # windows along the vector axis load unaligned
@@ -270,7 +269,7 @@ class _Scheduler:
             for width in range(1, 5)
             for height in range(1, min(12, rows) + 1)
             if (height <= 8 or (adjacent and (peeled_rows or rows % height == 0)))
-            and (height * fields + len(panels)) * width <= spare
+            and (height * (fields + held) + len(panels)) * width <= spare
             and height * width * work <= 192
         ]
         height, width = min(shapes or [(1, 1)], key=total)
@@ -323,19 +322,9 @@ class _Problem:
     """A stage to schedule. It equals any that differs only in which buffers it names, as a model's layers do."""
 
     def __init__(self, stage: Stage, strides: Mapping[Node, tuple[int, ...]]) -> None:
-        self.stage, self.places = stage, [*stage.loads, *(each.place for each in stage.stores)]
-        self.strides = {place.source: strides[place.source] for place in self.places if place.source in strides}
-        numbers = {part: number for number, part in enumerate(stage.parts)}
-
-        def shape(part: Expr) -> object:
-            if isinstance(part, Load):
-                source = part.source
-                return part.index, source.shape, source.dtype, self.strides.get(source), is_steady(source)
-            details = (getattr(part, name, None) for name in ("op", "index", "over", "conditions"))
-            return part.dtype, *details, *(numbers[child] for child in part.children)
-
-        stores = [(shape(each.place), numbers[each.value], each.conditions, each.accumulate) for each in stage.stores]
-        self.key = (stage.axes, stage.ordered, bool(stage.updates), *map(shape, stage.parts), *stores)
+        self.stage = stage
+        self.strides = {place.source: strides[place.source] for place in stage.places if place.source in strides}
+        self.key = (stage.pattern, *[strides.get(place.source) for place in stage.places])
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -346,7 +335,9 @@ class _Problem:
 
 @lru_cache(2048)
 def _solved(problem: _Problem, target: Target, free: bool, prefer: Axis | None) -> Schedule:
-    return _cheapest(_Scheduler(problem.stage, problem.strides, target, free), prefer)
+    scheduler = _Scheduler(problem.stage, problem.strides, target, free)
+    del problem.stage, problem.strides  # the cache keeps only its key
+    return _cheapest(scheduler, prefer)
 
 
 def choose_schedule(
@@ -362,7 +353,7 @@ def choose_schedule(
     problem = _Problem(stage, strides)
     found = _solved(problem, target, free, prefer)
     own = {
-        old: Access(load, old.address, old.repeated, old.is_store) for old, load in zip(found.accesses, problem.places)
+        old: Access(load, old.address, old.repeated, old.is_store) for old, load in zip(found.accesses, stage.places)
     }
     panels, broadcast, accesses = (
         tuple(map(own.__getitem__, each)) for each in (found.panels, found.broadcast, found.accesses)

@@ -10,9 +10,10 @@ from itertools import pairwise
 from einloom.compiler.stage import Stage
 from einloom.ir.expr import Guard, Reduce
 from einloom.ir.index import Axis, Index
-from einloom.ir.rewrite import Rewriter
 
 MAX_PARTS = 9
+
+Segment = dict[Axis, tuple[int, int]]  # where it starts and ends, along the axes that are cut
 
 
 def conditions_of(stage: Stage) -> list[Index]:
@@ -32,12 +33,11 @@ def _edges(stage: Stage, axis: Axis) -> list[int]:
     return sorted(found)
 
 
-def segments(stage: Stage, whole_axes: list[Axis]) -> list[Stage]:
-    """The parts of a stage, cut along some of the axes that no tile divides."""
-    parts = [stage]
-    for axis in whole_axes if not stage.ordered else []:
+def segments(stage: Stage, axes: list[Axis]) -> list[Segment]:
+    """The parts of a stage, cut along some of `axes`."""
+    parts: list[Segment] = [{}]
+    for axis in axes if not stage.ordered else []:
         edges = _edges(stage, axis)
         if 2 < len(edges) <= MAX_PARTS // len(parts) + 1:
-            moves = [Rewriter({axis: Axis(axis.id, end - start).index + start}) for start, end in pairwise(edges)]
-            parts = [part.rewritten(move) for part in parts for move in moves]
+            parts = [{**part, axis: piece} for part in parts for piece in pairwise(edges)]
     return parts

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import count
 
 from einloom.ir import expr as ex
@@ -29,6 +30,8 @@ class Buffer(Node):
 
 class Steady(Input):
     """An input that seldom changes, so that a packed copy of it costs nothing."""
+
+    is_steady = True
 
 
 @dataclass(eq=False, repr=False)
@@ -106,6 +109,13 @@ def _running(reduction: Reduce) -> tuple[Axis, int] | None:
 
 
 @dataclass(eq=False)
+class Pattern(Interned):
+    """All of a stage but which buffers it names. A model's layers have the same ones."""
+
+    parts: tuple[object, ...]
+
+
+@dataclass(eq=False)
 class Stage:
     """Stores at each point of `axes`. All values at a point are computed before any is stored.
 
@@ -134,6 +144,26 @@ class Stage:
         self.reads = list(dict.fromkeys([load.source for load in self.loads]))
         if self.updates:
             self.reads.append(self.updates)
+
+    @cached_property
+    def places(self) -> list[Load]:
+        """Where it loads, and then where it stores."""
+        return [*self.loads, *(each.place for each in self.stores)]
+
+    @cached_property
+    def pattern(self) -> Pattern:
+        numbers = {part: number for number, part in enumerate(self.parts)}
+
+        def described(part: Expr) -> object:
+            if isinstance(part, Load):
+                return part.index, part.source.shape, part.source.dtype, part.source.is_steady
+            details = [getattr(part, name, None) for name in ("op", "literal", "index", "over", "conditions", "field")]
+            return part.dtype, *details, *[numbers[child] for child in part.children]
+
+        stores = [
+            (described(each.place), numbers[each.value], each.conditions, each.accumulate) for each in self.stores
+        ]
+        return Pattern((self.axes, self.ordered, bool(self.updates), *map(described, self.parts), *stores))
 
     def rewritten(self, to: Rewriter) -> Stage:
         stores = tuple([each.rewritten(to) for each in self.stores])

@@ -7,6 +7,7 @@ the number of threads, which is why results do not either.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -40,6 +41,10 @@ class Group:
         self.passed = [node for node in self.writes if node in every]
         self.cycles = sum(schedule.cycles for schedule in self.schedules.values())
         self.has_panels = any(schedule.panels for schedule in self.schedules.values())
+
+    def streams(self, stage: Stage, axis: Axis) -> bool:
+        """Whether a stage walks through memory along `axis`."""
+        return any(a.step(axis) == 1 and a.load.source not in self.passed for a in self.schedules[stage].accesses)
 
 
 def alone(stage: Stage, schedule: Schedule) -> Group:
@@ -79,12 +84,14 @@ def _tile(group: Group, axes: Shared, target: Target) -> Tile:
     tiles: list[int] = []
     vectors: list[int] = []
     rows, least = [], 1
+    most = max(access.span for schedule in group.schedules.values() for access in schedule.accesses)
     for stage, axis in axes.items():
         schedule = group.schedules[stage]
         if axis is schedule.vector:
+            if 32 * volume(stage.axes + stage.over) < most and not schedule.transposed:
+                continue  # a little work for each row, as between a norm's passes, has no say in the tile
             (tiles if schedule.panels else vectors).append(schedule.width(axis))
-            streams = any(a.step(axis) == 1 and a.load.source not in group.passed for a in schedule.accesses)
-            if streams and not schedule.panels:  # main memory is slow in short runs
+            if group.streams(stage, axis) and not schedule.panels:  # main memory is slow in short runs
                 least = max(least, 64 if schedule.transposed or (group.has_panels and not stage.over) else 256)
         elif axis in stage.over:
             least = max(least, (48 if schedule.panels else 16) * axis.extent // volume(stage.over))
@@ -93,9 +100,7 @@ def _tile(group: Group, axes: Shared, target: Target) -> Tile:
         elif axis in schedule.unroll:
             rows.append(schedule.width(axis))
             panel_bytes = sum(access.span * access.load.dtype.itemsize for access in schedule.panels)
-            if schedule.transposed and any(
-                a.step(axis) == 1 and a.load.source not in group.passed for a in schedule.accesses
-            ):
+            if schedule.transposed and group.streams(stage, axis):
                 least = max(least, 64)
             if panel_bytes > target.level1 and len(group.stages) > 1:
                 inner = schedule.loops[schedule.loops.index(axis) + 1 : -1]  # these reuse the panels as well
@@ -172,14 +177,11 @@ class Tiler:
         """Into how many parts the reduced axis may split, while their partial results stay cheap."""
         if self.reducing is None:
             return 1
-        partial = traffic = 0
-        for stage, axis in self.reducing.axes.items():
-            if axis in stage.over:
-                partial += volume(stage.axes)
-                schedule = self.group.schedules[stage]
-                read = sum(access.span for access in schedule.accesses if access.repeated)
-                small = 4 * volume(stage.axes) <= self.target.level2  # then only time counts, and not memory
-                traffic += max(read, int(schedule.cycles) // 4 * small)
+        cut = [stage for stage, axis in self.reducing.axes.items() if axis in stage.over]
+        partial, schedules = sum(volume(stage.axes) for stage in cut), [self.group.schedules[stage] for stage in cut]
+        traffic = sum(access.span for schedule in schedules for access in schedule.accesses if access.repeated)
+        if 4 * partial <= self.target.level2:  # then only time counts, and not memory
+            traffic = max(traffic, int(sum(schedule.cycles for schedule in schedules)) // 2)
         most = max(traffic // (8 * partial), 1) if partial > 256 else MAX_CHUNKS
         if partial > 1 << 16:  # only as many copies of a large result as a few threads need
             most = min(most, -(-8 // self.available()))
@@ -228,6 +230,18 @@ class Tiler:
                     else size
                 )
 
+    def reread(self) -> list[Resident]:
+        """The inputs that several stages of a group without products read, a tile of each at a time."""
+        readers = [
+            (stage, access)
+            for stage, schedule in self.group.schedules.items()
+            for access in schedule.accesses
+            if access.load.source in self.group.reads and all(tile.axes[stage] in access for tile in self.parallel)
+        ]
+        counts = Counter(source for source, _ in {(access.load.source, stage) for stage, access in readers})
+        sources = [source for source in self.group.reads if counts[source] > 1 and not self.group.has_panels]
+        return [Resident(nbytes(source), self.tiles) for source in sources]
+
     def spread(self) -> None:
         order = list(self.parallel)
         if self.schedule.panels:
@@ -249,6 +263,7 @@ class Tiler:
         costly = [t for t in free if self.in_panels(t) and (t.reduces or t.axes[self.lead] is self.schedule.vector)]
         self.fit(self.target.level1, self.passed, [tile for tile in free if tile not in costly])
         self.fit(self.target.level2 // 2, self.resident, self.tiles)
+        self.fit(self.target.level2 // 4, self.reread(), self.parallel)
         self.spread()
         if (tile := self.reducing) and tile.size == tile.chunk and self.in_panels(tile):
             self.tiles.insert(0, self.tiles.pop())  # the tasks of one chunk share their operands

@@ -18,7 +18,7 @@ from einloom.core.tensor import Tensor, active
 from einloom.core.trace import suspended
 from einloom.ir import expr as ex
 from einloom.ir.expr import Apply, Reduce
-from einloom.ir.index import Atom, Index
+from einloom.ir.index import Atom, Clamp, Index
 from einloom.runtime.cuda.gpu import gpu_of
 from einloom.runtime.device import CPU
 from einloom.runtime.hosts import native
@@ -47,13 +47,15 @@ class KernelReport:
         return assembly(self.llvm, self.launch.kernel.target)
 
     def _number(self, index: Index) -> int:
-        """An extent, in a full tile."""
+        """An extent, in a full tile. That of a segment, which a tile clamps, is given whole."""
 
         def atom(part: Atom) -> int:
             if isinstance(part, Param):
                 return self.launch.params[part.number]
             if isinstance(part, Scaled):
                 return atom(part.atom) * atom(part.factor)
+            if isinstance(part, Clamp):
+                return self._number(part.limit) if (part, 1) in index.terms else 0
             span = next(span for span in self.launch.kernel.spans if span.count is part)
             return self._number(span.step or span.chunk)
 

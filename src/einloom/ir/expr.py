@@ -26,8 +26,13 @@ class Expr(Interned, Arithmetic):
     children: tuple[Expr, ...]
 
     def derive(self, operands: tuple[Expr, ...], indices: Sequence[Index] = ()) -> None:
-        self.children = operands + tuple([expr for index in indices for expr in index.lookups])
-        self.axes = frozenset().union(*[part.axes for part in operands], *[part.axes for part in indices])
+        axes: frozenset[Axis] = frozenset()
+        for operand in operands:
+            axes |= operand.axes
+        for index in indices:
+            axes |= index.axes
+            operands += index.lookups
+        self.children, self.axes = operands, axes
 
     def call(self, name: str, *operands: Any) -> Any:
         return apply(name, *operands)
@@ -37,6 +42,10 @@ class Expr(Interned, Arithmetic):
             return self
         if isinstance(self, Const):
             return const(self.value, dtype)
+        if isinstance(self, Apply) and self.op == "cast":  # what was loaded from a half type is rounded already
+            (inner,) = self.operands
+            if isinstance(inner, Load) and inner.dtype is dtype and inner.source.dtype is self.dtype:
+                return inner
         return Apply("cast", (self,), dtype)
 
     def bitcast(self, dtype: DType) -> Expr:
@@ -205,16 +214,16 @@ def reduce(
 def walk(roots: Iterable[Expr]) -> list[Expr]:
     """Every distinct subexpression, children first."""
     seen: dict[Expr, None] = {}
-
-    def visit(expr: Expr) -> None:
-        for child in expr.children:
-            if child not in seen:
-                visit(child)
-        seen[expr] = None
-
     for root in roots:
-        visit(root)
+        _visit(root, seen)
     return list(seen)
+
+
+def _visit(expr: Expr, seen: dict[Expr, None]) -> None:
+    for child in expr.children:
+        if child not in seen:
+            _visit(child, seen)
+    seen[expr] = None
 
 
 def loads(roots: Iterable[Expr]) -> list[Load]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, cast
 
 from einloom.ir import expr as ex
@@ -22,8 +23,9 @@ class Node(Interned):
     shape: Shape
     dtype: DType
     sources: tuple[Node, ...] = ()
+    is_steady = False
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from einloom.ir.interned import Interned
@@ -47,10 +48,11 @@ class Axis(Atom):
     def __post_init__(self) -> None:
         self.low, self.high = 0, max(self.extent - 1, 0)
         self.order = (0, self.id)
+        self.axes = frozenset((self,))
 
     @property
-    def axes(self) -> frozenset[Axis]:  # type: ignore[override]
-        return frozenset((self,))
+    def index(self) -> Index:
+        return _index_of(self)
 
 
 @dataclass(eq=False)
@@ -96,7 +98,7 @@ class Lookup(Atom):
 
 @dataclass(eq=False)
 class Index(Interned):
-    """`const` plus a sum of atoms. Build one with `affine` or with arithmetic."""
+    """`const` plus a sum of atoms. Build one with `affine` or with arithmetic. If it is only one, that is `atom`."""
 
     terms: tuple[tuple[Atom, int], ...]
     const: int
@@ -111,16 +113,12 @@ class Index(Interned):
             axes |= atom.axes
             lookups += atom.lookups
         self.low, self.high, self.axes, self.lookups = low, high, axes, lookups
+        alone = len(self.terms) == 1 and self.terms[0][1] == 1 and self.const == 0
+        self.atom = self.terms[0][0] if alone else None
 
     @property
     def order(self) -> tuple[Any, ...]:
         return (self.const, *((atom.order, scale) for atom, scale in self.terms))
-
-    @property
-    def atom(self) -> Atom | None:
-        """The atom that this index is, if it is nothing more."""
-        alone = len(self.terms) == 1 and self.terms[0][1] == 1 and self.const == 0
-        return self.terms[0][0] if alone else None
 
     @property
     def is_affine(self) -> bool:
@@ -220,6 +218,11 @@ def affine(terms: Iterable[tuple[Atom, int]], const: int = 0) -> Index:
     if len(kept) > 1:
         kept.sort(key=lambda term: term[0].order)
     return Index(tuple(kept), const)
+
+
+@lru_cache(1024)  # kept on the axis it would never be freed, since the table of interned objects holds its fields
+def _index_of(axis: Axis) -> Index:
+    return affine([(axis, 1)])
 
 
 def weighted(indices: Iterable[Index], weights: Iterable[int], const: int = 0) -> Index:

@@ -3,11 +3,24 @@
 import os
 import threading
 from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
+from weakref import ref
 
-_table: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+# A plain dict, since `WeakValueDictionary` is written in Python and took a tenth of the time to plan.
+_table: dict[tuple[Any, ...], "_Entry"] = {}
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+class _Entry(ref[Any]):
+    __slots__ = ("key",)
+    key: tuple[Any, ...]
+
+
+def _forget(entry: _Entry, table: dict[tuple[Any, ...], _Entry] = _table, lock: Any = _lock) -> None:
+    """The defaults outlive the module's globals, which are cleared at exit."""
+    with lock:
+        if table.get(entry.key) is entry:
+            del table[entry.key]
 
 
 class _Interning(type):
@@ -15,11 +28,14 @@ class _Interning(type):
 
         def __call__(cls, *fields):
             key = (cls, *fields)
-            found = _table.get(key)
-            if found is None:
-                made = super().__call__(*fields)
-                with _lock:
-                    found = _table.setdefault(key, made)
+            if (entry := _table.get(key)) and (found := entry()) is not None:
+                return found
+            made = type.__call__(cls, *fields)
+            new = _Entry(made, _forget)
+            new.key = key
+            with _lock:
+                if (found := _table.setdefault(key, new)()) is None:
+                    _table[key], found = new, made
             return found
 
 

@@ -34,13 +34,13 @@ class Rewriter:
 
     def rebuild(self, expr: Expr) -> Expr:
         match expr:
-            case Apply(op="cast"):
-                return self(expr.operands[0]).cast(expr.dtype)
-            case Apply(op="bitcast"):
-                return self(expr.operands[0]).bitcast(expr.dtype)
             case Apply():
                 operands = tuple([self(operand) for operand in expr.operands])
-                return expr if operands == expr.operands else ex.apply(expr.op, *operands)
+                if operands == expr.operands:
+                    return expr
+                if expr.op in ("cast", "bitcast"):
+                    return operands[0].cast(expr.dtype) if expr.op == "cast" else operands[0].bitcast(expr.dtype)
+                return ex.apply(expr.op, *operands)
             case Load():
                 moved = Load(expr.source, self.indices(expr.index))
                 return self.on_load(moved) if self.on_load else moved

@@ -61,7 +61,11 @@ class _NestEmitter:
             self.descend(depth + 1, copies, varying | {axis} if width > 1 else varying)
 
         def edge(at: Value) -> None:
-            tail = tail_mask(points[0], extent - at) if lanes > 1 else points[0].tail
+            tail = points[0].tail
+            if lanes > 1 and nest.overlaps:
+                at = at.minimum(extent - lanes)
+            elif lanes > 1:
+                tail = tail_mask(points[0], extent - at)
             self.descend(depth + 1, [replace(point.moved(axis, at), tail=tail) for point in points], varying)
 
         if nest.transposed and level.unroll > 1:
@@ -276,7 +280,7 @@ class _NestEmitter:
 
 def _emit(nest: Nest, origin: Point) -> None:
     frame = origin.frame
-    runs: Value | bool = True
+    runs: Value | bool = origin.holds(nest.when) or True
     if nest.period:
         period = origin.first(nest.period)
         runs = (frame.previous < 0) | frame.task.apply("quotient", period).ne(frame.previous.apply("quotient", period))
