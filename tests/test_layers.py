@@ -65,6 +65,10 @@ def outputs(result):
         case("Bilinear(6, 6, 3)", ROWS, ROWS),
         case("Embedding(6, 3, padding_idx=-4)", CLASSES),
         case("EmbeddingBag(6, 3, padding_idx=5)", CLASSES, np.array([0, 0, 3])),
+        case("Embedding(6, 3, 0, 1.5, 1.0, True)", CLASSES.reshape(2, 2)),
+        case("EmbeddingBag(6, 3, 1.0, mode='sum')", CLASSES.reshape(2, 2)),
+        case("utils.parametrizations.spectral_norm(ConvTranspose1d(2, 3, 2), n_power_iterations=2)", SEQUENCE),
+        case("utils.parametrizations.spectral_norm(LayerNorm(6))", ROWS),
         case("PReLU(4)", IMAGE),
         case("Conv1d(2, 4, 4, padding='same', padding_mode='circular', groups=2)", SEQUENCE),
         case("Conv2d(4, 2, (3, 2), padding=(2, 1), padding_mode='reflect', bias=False)", IMAGE),
@@ -113,7 +117,7 @@ SPATIAL = """
     MaxPool2d(2,2,0,1,True,True) AvgPool2d(3,2,1) AdaptiveAvgPool2d((2,None)) AdaptiveMaxPool3d(2) Flatten()
     Unflatten(1,(2,2)) Upsample(scale_factor=2) PixelShuffle(2) ChannelShuffle(2) ZeroPad2d(1) ConstantPad1d((1,2),3.0)
     Dropout2d()
-    LPPool2d(2,3,2,True) Unfold((2,3),2,1,2)
+    LPPool2d(2,3,2,True) LPPool2d(1e999,2) Unfold((2,3),2,1,2)
     ReflectionPad2d((1,0,2,1)) ReplicationPad3d(1) CircularPad2d(1) LocalResponseNorm(2,0.5) BatchNorm2d(4)
     BatchNorm2d(4,track_running_stats=False) InstanceNorm3d(2) InstanceNorm2d(4,track_running_stats=True)
 """
@@ -295,11 +299,24 @@ def test_hooks_and_modes_reach_compiled_functions():
     assert forward(x).tolist() == [0, 20] and "ReLU" in repr(model)
 
 
-def test_weight_norm_can_be_removed():
-    ours, theirs = both(lambda nn: nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 3, 2)))
-    plain = nn.utils.remove_weight_norm(copy.deepcopy(ours))
+@pytest.mark.parametrize("name", ["weight_norm", "spectral_norm"])
+def test_a_parametrisation_can_be_removed(name):
+    ours, theirs = both(lambda nn: getattr(nn.utils.parametrizations, name)(nn.Conv1d(2, 3, 2)).eval())
+    plain = getattr(nn.utils, f"remove_{name}")(copy.deepcopy(ours))
     assert list(plain.state_dict()) == ["bias", "weight"]
     assert_close([ours.weight, plain.weight], [theirs.weight] * 2)
+
+
+def test_spectral_norm_starts_from_a_good_estimate():
+    el.manual_seed(0)
+    layer = nn.utils.spectral_norm(nn.Linear(3, 4)).eval()
+    assert abs(np.linalg.norm(layer.weight.numpy(), 2) - 1) < 0.01
+
+
+def test_max_norm_scales_only_the_rows_that_are_read():
+    table = el.tensor([[3.0, 4.0], [0.3, 0.4], [6.0, 8.0]])
+    assert_close(F.embedding(el.tensor([0, 1, 0]), table, max_norm=1.0), np.array([[0.6, 0.8], [0.3, 0.4], [0.6, 0.8]]))
+    assert_close(table, np.array([[0.6, 0.8], [0.3, 0.4], [6, 8]]))
 
 
 @pytest.mark.parametrize(

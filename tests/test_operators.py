@@ -118,6 +118,7 @@ CASES = [
         (4,),
     ),
     ("a.cumsum(0) + a.logcumsumexp(0) + a.cummax(0).indices", (300,)),
+    ("a.quantile(0.3, 1) + a.kthvalue(2)[0] + a.aminmax(dim=1).max + a.masked_fill(a > 1, lib.nan).nanmean(1)", (4, 5)),
 ]
 
 
@@ -231,6 +232,16 @@ def test_factories(source):
         ("lib.exp('a')", TypeError, "expected a tensor"),
         ("a + 'a'", TypeError, "unsupported operand"),
         ("a.to(lib.uint8).fill_(300)", OverflowError, "does not fit"),
+        ("a.char().masked_fill(a > 0, 300)", OverflowError, "300 does not fit in int8"),
+        ("lib.where(a > 0, a.char(), 300)", OverflowError, "300 does not fit in int8"),
+        ("a.char().__setitem__(a > 0, 300)", OverflowError, "300 does not fit in int8"),
+        ("a.char().__setitem__([0], 300)", OverflowError, "300 does not fit in int8"),
+        ("a.char().scatter(0, a.long(), 300)", OverflowError, "300 does not fit in int8"),
+        ("a.char().clamp(min=300)", OverflowError, "300 does not fit in int8"),
+        ("a[:, :2].max(dim=(0, 1))", TypeError, "`amax` takes several"),
+        ("a.quantile(1.5)", ValueError, "between 0 and 1"),
+        ("a.requires_grad_()", el.TraceError, "value_and_grad"),
+        ("lib.no_grad()", AttributeError, "leave it out"),
         ("a.long() + 2**70", OverflowError, "does not fit"),
         ("lib.zeros(-1)", ValueError, "negative size"),
         ("lib.zeros(2**40, 2**10)", MemoryError, "allocate"),
@@ -269,3 +280,22 @@ def test_an_integer_baddbmm_stays_integer():
     x = torch.arange(8).view(2, 2, 2)
     found = el.baddbmm(x, x, x, beta=1.2, alpha=2.6)
     assert found.dtype is el.int64 and found.tolist() == torch.baddbmm(x, x, x, beta=1.2, alpha=2.6).tolist()
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["lib.add(a.float(), a.char(), alpha=100)", "lib.sub(a.float(), a.byte(), alpha=-1)", "lib.add(a.double(), a, alpha=0.1)",
+     "lib.addcmul(a, a.char(), a.char())", "lib.addcmul(a.half(), a.half() * 10, a.half() * 10, value=2**-10)",
+     "lib.addcdiv(a.double(), a, a + 200)", "lib.baddbmm(a[0].half(), a.half().view(1, 1, 2), a.half().view(1, 2, 1) * 8, alpha=2**-7)"],
+)  # fmt: skip
+def test_a_scaled_term_neither_wraps_nor_rounds_before_it_is_added(source):
+    found, wanted = (_function(source, lib)(lib.tensor([100.0, 90.0])) for lib in (el, torch))
+    assert str(found.dtype).split(".")[1] == str(wanted.dtype).split(".")[1]
+    assert_close(found, wanted, 1e-15)
+
+
+def test_integers_are_clamped_and_compared_without_wrapping_or_rounding():
+    assert el.tensor([0, 200], el.uint8).clamp(-1, 300).tolist() == [0, 200]
+    x = el.tensor([2**60, 2**60 + 1, -(2**63)])
+    assert el.isclose(x, x.flip(0), 0, 0).tolist() == [False, True, False]
+    assert el.isclose(x, x[0], 0, 0).tolist() == [True, False, False]

@@ -51,11 +51,14 @@ def test_numpy_computes_with_tensors():
     assert np.isnan(x).tolist() == [False, True] and np.array([x, x]).shape == (2, 2)
     for result in (array - x, array @ x, array < x, np.float32(2) ** x):
         assert type(result) is el.Tensor
+    assert np.sum(x[:1]) == np.mean(x[:1]) == 1 and np.max(x[None], axis=0).shape == np.shape(x) == (2,)
     array += x
     assert type(array) is np.ndarray and array[0] == 2
     assert el.grad(lambda x: (np.float32(3) - x).sum())(x).tolist() == [-1, -1]
     with pytest.raises(el.TraceError, match=r"numpy\.exp"):
         el.grad(lambda x: np.exp(x).sum() + x.sum())(x)
+    with pytest.raises(el.TraceError, match=r"numpy\.dot"):
+        el.grad(lambda x: np.dot(x, array) + x.sum())(x)
 
 
 def test_matplotlib_draws_tensors():

@@ -35,6 +35,7 @@ def check(ours, theirs, run, *inputs):
         ("RNN", {"nonlinearity": "relu", "bias": False}),
         ("RNN", {"num_layers": 2, "batch_first": True}),
         ("LSTM", {"num_layers": 2, "bidirectional": True}),
+        ("LSTM", {"num_layers": 2, "proj_size": 2, "bias": False}),
         ("GRU", {"bidirectional": True, "batch_first": True}),
     ],
 )

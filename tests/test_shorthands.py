@@ -13,6 +13,10 @@ CASES = [
     "lib.is_tensor(x), lib.is_tensor(x.to_sparse()), lib.is_tensor(x.numpy()), lib.is_floating_point(x.int())",
     "lib.as_tensor([1, 2]), lib.as_tensor(x, dtype=lib.float64), lib.concatenate([x, x]), x.swapaxes(0, 1), lib.pi",
     "lib.searchsorted(x[1], lib.tensor([-lib.inf, 4, lib.nan])), lib.bucketize(4.5, x[1]), lib.bucketize(x, x[0, :0])",
+    "1 in x, 7 in x, x.type(lib.int8), x.any(dim=[]), lib.max(x, other=x * 2 - 3), (x / 7).round(decimals=2)",
+    "x.clone().unsqueeze_(0).squeeze_().t_(), x.clone().fill_diagonal_(9), x.clone().bernoulli_(1.0)",
+    "lib.isin(x, lib.tensor([1, 4])), lib.isin(x, (lib.arange(99.0) - 9).sqrt() * 2, invert=True), lib.isin(2, x)",
+    "(lib.nn.utils.rnn.pad_sequence([x, x[:1]], padding_side='left'), x.nan_to_num(None), x.clone().clip_(1, 3))",
     *(
         f"(info := lib.finfo(lib.{name})).bits, info.eps, info.max, info.min, info.tiny"
         for name in ("float16", "bfloat16", "float32", "float64")

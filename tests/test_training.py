@@ -58,16 +58,27 @@ def test_training_follows_pytorch(name, settings, wrap, rng):
     assert_close(ours.state_dict(), dict(theirs.state_dict()))
 
 
-@pytest.mark.parametrize(("name", "settings"), [("SGD", {"momentum": 0.9, "dampening": 0.5}), ("AdamW", {})])
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("SGD", {"momentum": 0.9, "dampening": 0.5}),
+        ("AdamW", {}),
+        ("Adadelta", {"rho": 0.5, "weight_decay": 0.1}),
+        ("Adamax", {"weight_decay": 0.1}),
+        ("NAdam", {"weight_decay": 0.1, "momentum_decay": 0.5, "decoupled_weight_decay": True}),
+        ("RAdam", {"betas": (0.8, 0.9), "weight_decay": 0.1}),
+    ],
+)
 def test_an_optimiser_goes_on_from_the_state_of_pytorch(name, settings):
     weight, gradient = torch.ones(3), torch.tensor([1.0, -2, 3])
     weight.grad, reference = gradient, getattr(torch.optim, name)([weight], 0.1, **settings)
     reference.step()
     optimiser = getattr(el.optim, name)([ours := el.tensor(weight)])
     optimiser.load_state_dict(reference.state_dict())
-    gradient += 1
-    reference.step()
-    optimiser.step([gradient])
+    for _ in range(8):  # RAdam starts to adapt at its sixth step
+        gradient += 0.7
+        reference.step()
+        optimiser.step([gradient])
     assert_close(ours, weight)
 
 
@@ -103,6 +114,17 @@ def test_a_schedule_follows_pytorch_across_a_checkpoint(source, tmp_path):
         if number == 4:
             el.save(ours.state_dict(), tmp_path / "schedule")
             (ours := made(el)).load_state_dict(el.load(tmp_path / "schedule"))
+
+
+def test_warm_restarts_take_a_fractional_epoch():
+    ours, theirs = (
+        lib.optim.lr_scheduler.CosineAnnealingWarmRestarts(lib.optim.SGD([lib.ones(1)], 1.0), 2, 2)
+        for lib in (el, torch)
+    )
+    theirs.optimizer.step()
+    for epoch in (0.5, 2.25, 7.5):
+        ours.step(epoch), theirs.step(epoch)
+        assert_close(ours.get_last_lr(), theirs.get_last_lr(), 1e-12)
 
 
 def test_a_resumed_run_has_the_same_bits_and_a_step_is_traced_once(tmp_path):
@@ -224,6 +246,14 @@ def test_tied_weights_appear_once_and_attributes_are_never_stale():
     model.layers[1].weight = nn.Parameter(el.ones(1, 1))
     assert [each.item() for each in gradient(model).values()] == [2, 6]
     assert list(copy.deepcopy(model).state_dict()) == ["calls", "layers.0.weight", "layers.1.weight"]
+
+
+def test_a_parameter_that_two_modules_share_gets_the_sum_of_their_gradients():
+    first, second = nn.Linear(1, 1, False), nn.Linear(1, 1, False)
+    second.weight = nn.init.zeros_(first.weight)
+    grads = el.grad(lambda a, b: (a(el.ones(1)) * 2 + b(el.ones(1)) * 3).sum(), (0, 1))(first, second)
+    el.optim.SGD(first.parameters(), 1.0).step(grads[::-1])
+    assert first.weight.item() == -5
 
 
 def test_eval_reaches_a_compiled_function():

@@ -54,6 +54,7 @@ from einloom.ops.matrices import *
 from einloom.ops.norm import *
 from einloom.ops.nuclear import *
 from einloom.ops.pointwise import *
+from einloom.ops.quantiles import *
 from einloom.ops.query import *
 from einloom.ops.random import *
 from einloom.ops.reduce import *
@@ -97,6 +98,16 @@ channels_last, channels_last_3d = memory_format.channels_last, memory_format.cha
 strided, sparse_coo, sparse_csr, jagged = layout.strided, layout.sparse_coo, layout.sparse_csr, layout.jagged
 qint8, quint8, qint32 = _QuantizedType.qint8, _QuantizedType.quint8, _QuantizedType.qint32
 
+_ADVICE = {  # for the names of PyTorch that are missing on purpose
+    **dict.fromkeys(
+        ("no_grad", "inference_mode", "enable_grad", "set_grad_enabled"),
+        "only `grad` and its relatives record, so leave it out. Inside them, `.detach()` stops a gradient",
+    ),
+    **dict.fromkeys(("FloatTensor", "LongTensor"), "use `tensor(data, dtype=...)`"),
+    "autograd": "use `grad`, `vjp` or `jvp` on a function",
+    "compile": "use `jit`",
+}
+
 
 def __getattr__(name: str) -> _Any:
     """What needs an optional dependency, or would only slow the start of most programs, is imported at first use."""
@@ -104,4 +115,5 @@ def __getattr__(name: str) -> _Any:
         return _import_module(f"einloom.{name}")
     if name == "to_torch":
         return _import_module("einloom.interop.autograd").to_torch
-    raise AttributeError(f"module 'einloom' has no attribute {name!r}")
+    advice = f": {_ADVICE[name]}" if name in _ADVICE else ""
+    raise AttributeError(f"module 'einloom' has no attribute {name!r}{advice}")

@@ -46,12 +46,12 @@ _ALIKE = {
     logic: "eq ge gt isinf isnan le logical_and logical_not logical_or logical_xor lt ne",
     matrices: "tril triu",
     pointwise: """abs ceil clamp cos div erf exp expm1 floor floor_divide fmod log log1p log2 logaddexp maximum minimum
-        neg pow reciprocal remainder rsqrt sign sin sqrt tanh trunc""",
-    reduce: "amax amin argmax argmin logsumexp",
+        neg pow reciprocal remainder round rsqrt sign sin sqrt tanh trunc""",
+    reduce: "all amax amin any argmax argmin logsumexp",
     samplers: "multinomial",
     scatter: "index_add index_copy scatter scatter_add scatter_reduce",
     dynamic: "nonzero",
-    special: "acos acosh asin asinh atan atan2 atanh copysign cosh erfc exp2 fmax fmin hypot log10 sinh tan",
+    special: "acos acosh asin asinh atan atan2 atanh copysign cosh erfc exp2 fmax fmin hypot log10 signbit sinh tan",
     storage: "as_strided",
     view: "detach diagonal permute select split squeeze t transpose unfold",
 }
@@ -59,22 +59,6 @@ _ALIKE = {
 
 def _add(self: Any, other: Any, alpha: Any = None, **out: Any) -> Tensor:
     return pointwise.add(self, other, alpha=alpha, **out)
-
-
-def _round(self: Tensor, *, decimals: int = 0) -> Tensor:
-    if not decimals:
-        return pointwise.round(self)
-    wide, scale = cast.to(self, self.dtype.compute), 10.0 ** abs(decimals)
-    return cast.to((wide * scale).round() / scale if decimals > 0 else (wide / scale).round() * scale, self.dtype)
-
-
-def _truth(function: Any) -> Packet:
-    """In ATen's `any` and `all`, an empty list of dimensions reduces none."""
-    return formula(
-        lambda self, dim=None, keepdim=False: (
-            function(self[None], 0) if dim in ((), []) else function(self, dim, keepdim)
-        )
-    )
 
 
 def _slice(self: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Tensor:
@@ -117,8 +101,7 @@ def _empty(size: Sequence[int], memory_format: Any = None, **options: Any) -> Te
 
 
 def _bernoulli(self: Tensor, p: Any = None, *, generator: Any = None) -> Tensor:
-    chance = self if p is None else create.zeros_like(self, dtype=float64).copy_(p)
-    return cast.to(samplers.bernoulli(chance, generator=generator), self.dtype)
+    return create.empty_like(self).bernoulli_(self if p is None else p, generator=generator)
 
 
 def _filled(fill: Any) -> Packet:
@@ -172,8 +155,6 @@ CORE: Table = {
     **{name: factory(getattr(create, name), preserves=True) for name in ("empty_like", "full_like")},
     "add": Packet(_add),
     "alias": plain(lambda self: view.expand(self, self.shape)),
-    "all": _truth(reduce.all),
-    "any": _truth(reduce.any),
     "bernoulli": formula(_bernoulli),
     "constant_pad_nd": formula(lambda self, pad_, value=0: pad(self, pad_, "constant", value)),
     "copy": formula(lambda self, src, non_blocking=False: create.empty_like(self).copy_(src)),
@@ -196,9 +177,7 @@ CORE: Table = {
     "normal": factory(_normal),
     "normal_functional": _filled(samplers.normal_),
     "randint": factory(random.randint),
-    "randperm": factory(lambda n, device=None, **options: samplers.randperm(n, **options)),
-    "round": formula(_round),
-    "signbit": formula(lambda self: (special.copysign(1.0, self) if self.is_floating_point() else self) < 0),
+    "randperm": factory(samplers.randperm),
     "slice": plain(_slice),
     "sort": Packet(sort.sort, "values", "indices"),
     "uniform": _filled(samplers.uniform_),

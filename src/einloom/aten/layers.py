@@ -10,12 +10,13 @@ from typing import Any
 from einloom.aten.packet import Packet, Table, backward, derived, formula, numbered, transposed
 from einloom.core.autodiff import vjp
 from einloom.core.tensor import Tensor
-from einloom.ir.dtype import bool_
+from einloom.ir.dtype import bool_, float32
 from einloom.ir.index import ZERO
-from einloom.ops import activation, batchnorm, conv, gather, normalise, random, scatter, softmax
+from einloom.ops import activation, batchnorm, conv, normalise, random, softmax
 from einloom.ops.attention import Pairs
 from einloom.ops.cast import to
-from einloom.ops.create import ones_like, zeros
+from einloom.ops.create import ones_like
+from einloom.ops.embedding import embedding
 from einloom.ops.linalg import linear
 from einloom.ops.pointwise import where
 from einloom.ops.statistics import moments
@@ -225,16 +226,14 @@ def _convolution_backward(
 def _embedding(
     weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
 ) -> Tensor:
-    return gather.embedding(indices, weight, padding_idx if padding_idx >= 0 else None)
+    return embedding(indices, weight, padding_idx if padding_idx >= 0 else None, scale_grad_by_freq=scale_grad_by_freq)
 
 
 def _embedding_backward(
     grad_output: Tensor, indices: Tensor, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
 ) -> Tensor:
-    if scale_grad_by_freq:
-        counts = scatter.put(zeros(num_weights, dtype=indices.dtype), indices, ones_like(indices), True)
-        grad_output = grad_output / gather.take(counts, indices)[..., None]
-    return transposed(grad_output, _embedding, (num_weights, grad_output.shape[-1]), indices, padding_idx)
+    shape = num_weights, grad_output.shape[-1]
+    return transposed(grad_output, _embedding, shape, indices, padding_idx, scale_grad_by_freq)
 
 
 def _dropout(input: Tensor, p: float, train: bool | None, *, generator: Any = None) -> tuple[Tensor, Tensor]:
@@ -258,7 +257,9 @@ LAYER: Table = {
     "native_layer_norm_backward": formula(_layer_norm_backward, *numbered(3)),
     "silu_backward": derived(activation.silu),
     "threshold_backward": backward(lambda grad_output, self, threshold: where(self <= threshold, 0, grad_output)),
-    "_log_softmax": formula(lambda self, dim, half_to_float: softmax.log_softmax(self, dim)),
+    "_log_softmax": formula(
+        lambda self, dim, half_to_float: softmax.log_softmax(self, dim, float32 if half_to_float else None)
+    ),
     "_log_softmax_backward_data": formula(_log_softmax_backward),
     "_native_batch_norm_legit": formula(_batch_norm, "out", "save_mean", "save_invstd"),
     "_native_batch_norm_legit_no_training": formula(
@@ -270,7 +271,9 @@ LAYER: Table = {
     "_safe_softmax": formula(_safe_softmax),
     "_scaled_dot_product_flash_attention_for_cpu": formula(_attention),
     "_scaled_dot_product_flash_attention_for_cpu_backward": formula(_attention_backward),
-    "_softmax": formula(lambda self, dim, half_to_float: softmax.softmax(self, dim)),
+    "_softmax": formula(
+        lambda self, dim, half_to_float: softmax.softmax(self, dim, float32 if half_to_float else None)
+    ),
     "_softmax_backward_data": backward(_softmax_backward),
     "_transformer_encoder_layer_fwd": formula(_encoder_layer),
 }

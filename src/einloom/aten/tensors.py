@@ -161,5 +161,5 @@ STORAGE: Table = {
     "_to_copy": factory(
         eager_operator(lambda self, **options: cast.to(operand(self), copy=True, **options)), preserves=True
     ),
-    "_to_cpu": plain(lambda tensors: [operand(each) for each in tensors]),
+    "_to_cpu": plain(lambda tensors: [operand(each).cpu() for each in tensors]),
 }

@@ -13,10 +13,11 @@ from einloom.core.formula import floating, reduction_dtype, table
 from einloom.core.operators import operator
 from einloom.core.tensor import Tensor, axis_number
 from einloom.nested.tensor import Lengths, Nested, segments
-from einloom.ops import attention, gather, linalg, normalise, random, view
+from einloom.ops import attention, linalg, normalise, random, view
 from einloom.ops import softmax as dense
 from einloom.ops.cast import to
 from einloom.ops.create import full_like
+from einloom.ops.embedding import embedding
 from einloom.ops.join import cat
 from einloom.ops.reduce import Dims
 from einloom.ops.segments import rows_at
@@ -77,7 +78,7 @@ def _register_on_rows(trailing: Callable[..., int], *functions: Callable[..., Te
     Nested.rules.update({each.__name__: partial(_on_rows, each, trailing) for each in functions})
 
 
-_register_on_rows(lambda *args, **kwargs: 0, random.dropout, gather.embedding, full_like)
+_register_on_rows(lambda *args, **kwargs: 0, random.dropout, embedding, full_like)
 _register_on_rows(lambda *args, **kwargs: 1, linalg.linear)
 _register_on_rows(_matrix, linalg.matmul)
 _register_on_rows(_normalised_dims, normalise.layer_norm, normalise.rms_norm)

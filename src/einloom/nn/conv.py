@@ -52,9 +52,8 @@ class _Windowed(Module):
         self.padding: Any = padding if isinstance(padding, str) else per_dimension("padding", padding, self.rank, 0)
         size, fan_in = self._sizes(in_channels)
         new = partial(declared, fan_in=fan_in, device=device, dtype=dtype)
-        self.weight = new(
-            (*((size, out_channels // groups) if self.transposed else (out_channels, size)), *self.kernel_size)
-        )
+        channels = (size, out_channels // groups) if self.transposed else (out_channels, size)
+        self.weight = new((*channels, *self.kernel_size))
         self.bias = new((out_channels,)) if bias else None
 
     def _sizes(self, channels: int | None) -> tuple[Any, Any]:
@@ -81,10 +80,10 @@ class _Windowed(Module):
 
     def extra_repr(self) -> str:
         settings = f"kernel_size={self.kernel_size}, stride={self.stride}, padding={self.padding!r}"
-        extras = f", dilation={self.dilation}" * (max(self.dilation) > 1) + f", groups={self.groups}" * (
-            self.groups > 1
-        )
-        return f"{self.in_channels}, {self.out_channels}, {settings}{extras}{', bias=False' * (self.bias is None)}"
+        settings += f", dilation={self.dilation}" * (max(self.dilation) > 1)
+        settings += f", groups={self.groups}" * (self.groups > 1)
+        settings += ", bias=False" * (self.bias is None)
+        return f"{self.in_channels}, {self.out_channels}, {settings}"
 
 
 class _Conv(_Windowed):

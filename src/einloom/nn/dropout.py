@@ -6,9 +6,7 @@ from einloom.nn import functional as F
 from einloom.nn.stateless import Stateless
 from einloom.ops.dropout import check_probability
 
-__all__ = [
-    "AlphaDropout", "Dropout", "Dropout1d", "Dropout2d", "Dropout3d",
-]  # fmt: skip
+__all__ = ["AlphaDropout", "Dropout", "Dropout1d", "Dropout2d", "Dropout3d"]
 
 
 class _Dropout(Stateless):

@@ -30,11 +30,10 @@ from einloom.ops.activation import (
 )
 from einloom.ops.alignment import ctc_loss
 from einloom.ops.attention import cached_attention, scaled_dot_product_attention
-from einloom.ops.bags import embedding_bag
 from einloom.ops.batchnorm import batch_norm, instance_norm
 from einloom.ops.conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from einloom.ops.dropout import alpha_dropout, dropout, dropout1d, dropout2d, dropout3d
-from einloom.ops.gather import embedding, one_hot
+from einloom.ops.embedding import embedding, embedding_bag, one_hot
 from einloom.ops.interpolate import interpolate
 from einloom.ops.linalg import bilinear, linear
 from einloom.ops.loss import (

@@ -92,15 +92,22 @@ def _normal_rows(padding_idx: int | None, shape: Shape, fan_in: int, dtype: DTyp
 
 
 class Embedding(Module):
-    """A table of vectors, looked up by number. The row `padding_idx` starts as zeros, and gets no gradient."""
+    """A table of vectors, looked up by number. The row `padding_idx` starts as zeros, and gets no gradient.
+
+    `functional.embedding` describes the other options.
+    """
 
     def __init__(
         self,
         num_embeddings: int,
         embedding_dim: int,
         padding_idx: int | None = None,
-        *,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
         _weight: Tensor | None = None,
+        *,
         device: Any = None,
         dtype: Any = None,
     ) -> None:
@@ -112,6 +119,8 @@ class Embedding(Module):
             raise ValueError(f"a table of shape {_weight.shape} does not have shape {shape}")
         self.num_embeddings, self.embedding_dim = shape
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
+        self.max_norm, self.norm_type = max_norm, norm_type
+        self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
         start = partial(_normal_rows, padding_idx)
         self.weight = declared(shape, start, 1, device, dtype) if _weight is None else Parameter(_weight)
 
@@ -127,11 +136,11 @@ class Embedding(Module):
         restart(partial(_normal_rows, self.padding_idx), 1, self.weight)
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.embedding(input, self.weight, self.padding_idx)
+        return F.embedding(input, self.weight, self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq)
 
     def extra_repr(self) -> str:
-        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
-        return f"{self.num_embeddings}, {self.embedding_dim}{padding}"
+        given = [name for name in ("padding_idx", "max_norm") if getattr(self, name) is not None]
+        return f"{self.num_embeddings}, {self.embedding_dim}" + "".join(f", {n}={getattr(self, n)}" for n in given)
 
 
 class EmbeddingBag(Embedding):
@@ -141,14 +150,22 @@ class EmbeddingBag(Embedding):
         self,
         num_embeddings: int,
         embedding_dim: int,
-        *,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
         mode: str = "mean",
+        sparse: bool = False,
+        _weight: Tensor | None = None,
         include_last_offset: bool = False,
-        **options: Any,
+        padding_idx: int | None = None,
+        device: Any = None,
+        dtype: Any = None,
     ) -> None:
-        super().__init__(num_embeddings, embedding_dim, **options)
+        options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, _weight
+        super().__init__(num_embeddings, embedding_dim, *options, device=device, dtype=dtype)
         self.mode, self.include_last_offset = mode, include_last_offset
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
-        options = {name: getattr(self, name) for name in ("mode", "include_last_offset", "padding_idx")}
+        names = "max_norm", "norm_type", "scale_grad_by_freq", "mode", "include_last_offset", "padding_idx"
+        options = {name: getattr(self, name) for name in names}
         return F.embedding_bag(input, self.weight, offsets, per_sample_weights=per_sample_weights, **options)

@@ -84,6 +84,7 @@ class Module(Parameterised):
         return result
 
     def __getattr__(self, name: str) -> Any:
+        """A weight that `nn.utils.parametrizations` has replaced is computed at each read."""
         computed = getattr(vars(self).get("parametrizations"), "__dict__", {}).get(name)
         if not isinstance(computed, Module):
             return object.__getattribute__(self, name)  # raises the original error, which may be a property's own
@@ -232,13 +233,13 @@ class Module(Parameterised):
 
         return {prefix + name: value for name, value in self._named(own, "", True, False)}
 
-    def state_dict(self, *, prefix: str = "") -> dict[str, Tensor]:
-        """The parameters and persistent buffers by name. They share the module's memory."""
+    def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> dict[str, Tensor]:
+        """The parameters and persistent buffers by name: views of them, or with `keep_vars` the very tensors."""
         state = self._state(prefix)
         for name, value in state.items():
             if opened.is_open(value):
                 raise ValueError(f"the parameter {name!r} has no shape yet: call the module once before saving it")
-        return {name: value.detach() for name, value in state.items()}
+        return state if keep_vars else {name: value.detach() for name, value in state.items()}
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -379,4 +380,5 @@ class Module(Parameterised):
     @recursive_repr()
     def __repr__(self) -> str:
         lines = [f"\n({name}): {child!r}".replace("\n", "\n  ") for name, child in self._members(Module)]
-        return f"{type(self).__name__}({self.extra_repr()}{''.join(lines)}{chr(10) * bool(lines)})"
+        children = "".join(lines) + "\n" if lines else ""
+        return f"{type(self).__name__}({self.extra_repr()}{children})"

@@ -60,10 +60,8 @@ class TrackingNorm(_Affine):
     ) -> None:
         super().__init__((num_features,), affine, bias, device, dtype)
         self.eps, self.momentum, self.affine, self.track_running_stats = eps, momentum, affine, track_running_stats
-        new, tracks = (
-            partial(declared, (num_features,), device=device, dtype=dtype, kind=Statistic),
-            track_running_stats,
-        )
+        new = partial(declared, (num_features,), device=device, dtype=dtype, kind=Statistic)
+        tracks = track_running_stats
         self.register_buffer("running_mean", new(0.0) if tracks else None)
         self.register_buffer("running_var", new(1.0) if tracks else None)
         self.register_buffer("num_batches_tracked", zeros((), dtype=int64, device=device) if tracks else None)

@@ -10,30 +10,42 @@ from einloom.nn.module import Module
 from einloom.nn.parameter import declared, fan_in_uniform, infer, restart, size_of
 from einloom.nn.utils.rnn import PackedSequence
 from einloom.ops.create import zeros
+from einloom.ops.dropout import check_probability
 from einloom.ops.recurrent import CELLS, State, cell, recurrence
 
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
+
+_USUAL = {"proj_size": 0, "num_layers": 1, "bias": True, "batch_first": False, "dropout": 0, "bidirectional": False}
 
 
 class _Recurrent(Module):
     kind: str
 
     def __init__(
-        self, hidden_size: int, bias: bool, device: Any, dtype: Any, input_sizes: dict[str, int | None]
+        self,
+        hidden_size: int,
+        bias: bool,
+        device: Any,
+        dtype: Any,
+        input_sizes: dict[str, int | None],
+        proj_size: int = 0,
     ) -> None:
+        """`input_sizes` has an entry for each layer and direction, under the suffix of its parameters' names."""
         super().__init__()
         if hidden_size < 1 or not input_sizes:
             raise ValueError("a recurrent layer needs a positive hidden size and number of layers")
-        self.hidden_size, self.bias = hidden_size, bias
+        if proj_size and not (self.kind == "lstm" and 0 < proj_size < hidden_size):
+            raise ValueError(f"proj_size is for an LSTM, and must be from 0 to under {hidden_size}, not {proj_size}")
+        self.hidden_size, self.bias, self.proj_size = hidden_size, bias, proj_size
         rows, names = CELLS[self.kind].gates * hidden_size, []
         for suffix, size in input_sizes.items():
-            shapes: dict[str, tuple[int | None, ...]] = {
-                "weight_ih": (rows, size),
-                "weight_hh": (rows, hidden_size),
-                "bias_ih": (rows,),
-                "bias_hh": (rows,),
-            }
-            for name, shape in list(shapes.items())[: 4 if bias else 2]:
+            shapes: dict[str, tuple[int | None, ...]]
+            shapes = {"weight_ih": (rows, size), "weight_hh": (rows, proj_size or hidden_size)}
+            if bias:
+                shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)}
+            if proj_size:
+                shapes |= {"weight_hr": (proj_size, hidden_size)}
+            for name, shape in shapes.items():
                 setattr(self, name + suffix, declared(shape, fan_in=hidden_size, device=device, dtype=dtype))
                 names.append(name + suffix)
         self._weight_names = tuple(names)
@@ -54,12 +66,14 @@ class _Recurrent(Module):
 
     def _initial(self, hx: Any, *shape: int) -> State:
         if hx is None:
-            like = self._weights()[0]
-            return (zeros(*shape, self.hidden_size, dtype=like.dtype, device=like.device),) * CELLS[self.kind].states
+            like, widths = self._weights()[0], (self.proj_size or self.hidden_size, self.hidden_size)
+            blank = {width: zeros(*shape, width, dtype=like.dtype, device=like.device) for width in set(widths)}
+            return tuple(blank[width] for width in widths[: CELLS[self.kind].states])
         return tuple(map(operand, hx if isinstance(hx, tuple | list) else [hx]))
 
     def extra_repr(self) -> str:
-        return f"{self.input_size}, {self.hidden_size}"
+        changed = [name for name, usual in _USUAL.items() if getattr(self, name, usual) != usual]
+        return f"{self.input_size}, {self.hidden_size}" + "".join(f", {n}={getattr(self, n)}" for n in changed)
 
 
 def _nonlinearity(name: str) -> str:
@@ -92,7 +106,7 @@ class RNNCell(_Cell):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        self.kind = _nonlinearity(nonlinearity)
+        self.kind = self.nonlinearity = _nonlinearity(nonlinearity)
         super().__init__(input_size, hidden_size, bias, device, dtype)
 
 
@@ -118,23 +132,20 @@ class _Layers(_Recurrent):
         batch_first: bool = False,
         dropout: float = 0.0,
         bidirectional: bool = False,
-        *,
+        proj_size: int = 0,
         device: Any = None,
         dtype: Any = None,
     ) -> None:
+        check_probability(dropout)
         suffixes = ("", "_reverse")[: 1 + bidirectional]
         sizes = {
-            f"_l{n}{suffix}": hidden_size * len(suffixes) if n else input_size
+            f"_l{n}{suffix}": (proj_size or hidden_size) * len(suffixes) if n else input_size
             for n in range(num_layers)
             for suffix in suffixes
         }
-        super().__init__(hidden_size, bias, device, dtype, sizes)
-        self.num_layers, self.batch_first, self.dropout, self.bidirectional = (
-            num_layers,
-            batch_first,
-            dropout,
-            bidirectional,
-        )
+        super().__init__(hidden_size, bias, device, dtype, sizes, proj_size)
+        self.num_layers, self.bidirectional = num_layers, bidirectional
+        self.batch_first, self.dropout = batch_first, dropout
 
     def flatten_parameters(self) -> None:
         """Does nothing: the weights need not be in one block of memory."""
@@ -154,14 +165,12 @@ class _Layers(_Recurrent):
             data, state = self._run(input.data, state, batch_sizes=input.batch_sizes)
             output, state = input._replace(data=data), _reordered(state, input.unsorted_indices)
         elif input.ndim == 2:
-            output, state = self._run(
-                operand(input)[:, None], tuple(each[:, None] for each in self._initial(hx, count))
-            )
+            state = tuple(each[:, None] for each in self._initial(hx, count))
+            output, state = self._run(operand(input)[:, None], state)
             output, state = output[:, 0], tuple(each[:, 0] for each in state)
         else:
-            output, state = self._run(
-                input, self._initial(hx, count, input.shape[not self.batch_first]), self.batch_first
-            )
+            state = self._initial(hx, count, input.shape[0 if self.batch_first else 1])
+            output, state = self._run(input, state, self.batch_first)
         return output, state if len(state) > 1 else state[0]
 
 
@@ -181,12 +190,15 @@ class RNN(_Layers):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        self.kind = _nonlinearity(nonlinearity)
+        self.kind = self.nonlinearity = _nonlinearity(nonlinearity)
         super().__init__(input_size, hidden_size, num_layers, *args, **kwargs)
 
 
 class LSTM(_Layers):
-    """Layers of long short-term memory. Calling it gives the outputs and the final `(h, c)`."""
+    """Layers of long short-term memory. Calling it gives the outputs and the final `(h, c)`.
+
+    With `proj_size`, a matrix takes `h`, and so the outputs, down to that size at each step.
+    """
 
     kind = "lstm"
 

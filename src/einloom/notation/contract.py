@@ -47,10 +47,8 @@ def contract(combine: str, name: str, factors: Sequence[Expr], kept: frozenset[A
     pending = [(factor, one) for factor in factors]
     for chosen in _path(factors, kept):
         picked = [pending.pop(place) for place in sorted(chosen, reverse=True)][::-1]
-        term, paths = (
-            reduce(join, [factor for factor, _ in picked]),
-            reduce(operator.mul, [count for _, count in picked]),
-        )
+        term = reduce(join, [factor for factor, _ in picked])
+        paths = reduce(operator.mul, [count for _, count in picked])
         needed = kept.union(*(factor.axes for factor, _ in pending))
         every = sorted(term.axes, key=lambda axis: axis.id)
         axes, over = [axis for axis in every if axis in needed], [axis for axis in every if axis not in needed]

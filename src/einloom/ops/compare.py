@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from einloom.core.convert import operand
-from einloom.core.formula import result_type
+from einloom.core.formula import is_number, result_type
 from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
-from einloom.ir.dtype import bool_, float64, int32, int64
+from einloom.ir.dtype import bool_, float64, int32, int64, uint64
 from einloom.ops.cast import to
-from einloom.ops.create import zeros
+from einloom.ops.create import tensor, zeros
 from einloom.ops.gather import gather
 from einloom.ops.join import cat
-from einloom.ops.pointwise import Operand, where
+from einloom.ops.logic import eq
+from einloom.ops.pointwise import Operand, maximum, minimum, where
 
-__all__ = ["allclose", "bucketize", "count_nonzero", "diff", "equal", "isclose", "searchsorted"]
+__all__ = ["allclose", "bucketize", "count_nonzero", "diff", "equal", "isclose", "isin", "searchsorted"]
+
+_FEW = 64  # up to so many values, comparing with each is quicker than a binary search
 
 
 @operator
@@ -25,8 +28,11 @@ def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8
         raise ValueError(f"rtol and atol cannot be negative, but are {rtol} and {atol}")
     dtype = result_type(input, other)
     a, b = (to(operand(each), dtype.compute if dtype.is_floating_point else float64) for each in (input, other))
-    error = (a - b).abs()
-    close = (a == b) | (error.isfinite() & (error <= atol + rtol * b.abs()))
+    if dtype.is_floating_point:
+        error = (a - b).abs()
+    else:  # the gap between two integers is exact in uint64
+        error = to(to(maximum(input, other), uint64) - to(minimum(input, other), uint64), float64)
+    close = eq(input, other) | (error.isfinite() & (error <= atol + rtol * b.abs()))
     return close | (a.isnan() & b.isnan()) if equal_nan else close
 
 
@@ -92,3 +98,19 @@ def bucketize(input: Operand, boundaries: Tensor, *, out_int32: bool = False, ri
     if operand(boundaries).ndim != 1:
         raise ValueError(f"the boundaries must be a vector, not of shape {operand(boundaries).shape}")
     return searchsorted(boundaries, input, out_int32=out_int32, right=right)
+
+
+@operator
+def isin(elements: Operand, test_elements: Operand, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    """Whether each element is among `test_elements`, or with `invert` whether it is not."""
+    dtype = result_type(elements, test_elements)
+    values, among = (
+        tensor(each, dtype) if is_number(each) else to(operand(each), dtype) for each in (elements, test_elements)
+    )
+    if among.numel() <= _FEW:
+        found = (values[..., None] == among.flatten()).any(-1) != 0
+    else:
+        ordered = among.flatten().sort().values
+        keys = ordered.masked_fill(ordered.isnan(), dtype.highest)  # NaN sorts last, but would mislead the search
+        found = ordered[searchsorted(keys, values).clamp(max=len(keys) - 1)] == values
+    return found != invert

@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from einloom.core.convert import operand
-from einloom.core.formula import define, element, node, refuse, with_derivative, wrap
+from einloom.core.formula import element, node, wrap
 from einloom.core.operators import operator
 from einloom.core.tensor import Tensor, axis_number
 from einloom.ir import expr as ex
 from einloom.ir import graph
-from einloom.ir.dtype import int64
 from einloom.ir.index import ZERO, Axis, Index, indices, make_axes
 from einloom.ir.reduction import MAX_SELECTED_FROM
 from einloom.ops.cast import clone
-from einloom.ops.pointwise import where
 from einloom.ops.positions import checked_index
 from einloom.ops.reduce import Selected
 from einloom.transforms.sample import with_sparse_gradient
@@ -79,17 +77,10 @@ def take(input: Tensor, index: Tensor) -> Tensor:
     return operand(input).flatten()[operand(index)[None]][0]
 
 
-@operator
-def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
-    """The rows of `weight` that `input` numbers. The row `padding_idx` gets no gradient."""
-    input, weight = operand(input), operand(weight)
-    if weight.ndim != 2 or not -len(weight) <= (padding_idx or 0) < max(len(weight), 1):
-        raise ValueError(f"embedding needs a matrix with a row {padding_idx or 0}, not shape {weight.shape}")
-    axes = make_axes([*input.shape, weight.shape[1]])
-    rows = _read(weight, axes, [_checked(input, axes[:-1], 0, len(weight), wraps=False), axes[-1].index])
-    if padding_idx is None:
-        return rows
-    return with_derivative(rows, where(input[..., None] == padding_idx % len(weight), 0, rows))
+def rows_at(matrix: Tensor, index: Tensor) -> Tensor:
+    """The row of `matrix` for each element of `index`, which may not be negative."""
+    axes = make_axes([*index.shape, matrix.shape[1]])
+    return _read(matrix, axes, [_checked(index, axes[:-1], 0, len(matrix), wraps=False), axes[-1].index])
 
 
 def picked(rows: Tensor, positions: Tensor) -> Tensor:
@@ -117,23 +108,3 @@ def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: boo
     found = wrap(graph.formula([*axes, rank], best))[..., :k]
     results = picked(rows, found), found
     return Selected(*(clone(each.movedim(-1, dim) if input.shape else each[0]) for each in results))
-
-
-@operator
-def _one_hot(labels: Tensor, classes: int) -> Tensor:
-    def value(*index: Index) -> ex.Expr:
-        label = element(labels, index[:-1], int64)
-        refuse((label < 0) | (label >= classes), ValueError(f"a class number is not between 0 and {classes - 1}"))
-        return label.eq(ex.position(index[-1])).cast(int64)
-
-    return define((*labels.shape, classes), value, int64)
-
-
-def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """A last dimension that is 1 at each class number, and 0 elsewhere. By default the largest sets its size."""
-    labels = operand(tensor)
-    if not labels.dtype.is_integer:
-        raise TypeError(f"class numbers must be integers, not {labels.dtype.name}")
-    if num_classes != -1 and num_classes < 1:
-        raise ValueError(f"num_classes must be positive, not {num_classes}")
-    return _one_hot(labels, max(int(labels.max()), 0) + 1 if num_classes == -1 else num_classes)

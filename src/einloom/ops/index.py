@@ -22,6 +22,7 @@ from einloom.ir.dtype import bool_, int64
 from einloom.ir.graph import Shape
 from einloom.ir.index import Axis, Index, indices, make_axes, volume
 from einloom.ops.create import tensor
+from einloom.ops.pointwise import check_fits
 from einloom.ops.positions import checked_index, position_in
 
 Picks = Sequence[Tensor | None]  # for each dimension, the tensor that indexes it
@@ -141,11 +142,10 @@ def _fitted(value: Any, shape: Shape) -> Any:
 
 @pointwise_operator
 @across_devices
-def copy_(input: Tensor, src: Any) -> Tensor:
+def copy_(input: Tensor, src: Any, non_blocking: bool = False) -> Tensor:
     """Overwrites the tensor with `src`, broadcast and converted. It may be on another device."""
     src, dtype = _fitted(src, input.shape), input.dtype
-    if is_number(src) and dtype.is_integer and not (dtype.lowest - 1 < src < dtype.highest + 1):
-        raise OverflowError(f"{src} does not fit in {dtype.name}")
+    check_fits(src, dtype)
     current().write(input, node(define(input.shape, lambda *index: element(src, index, dtype), dtype)))
     return input
 
@@ -154,6 +154,7 @@ def copy_(input: Tensor, src: Any) -> Tensor:
 @across_devices
 def _put(input: Tensor, picks: Picks, value: Any) -> None:
     axes, place = _selection(input.shape, picks)
+    check_fits(value, input.dtype)
     new = element(_fitted(value, tuple(axis.extent for axis in axes)), indices(axes), input.dtype)
     current().write(input, graph.scatter(node(input), axes, place, new))
 
@@ -161,6 +162,8 @@ def _put(input: Tensor, picks: Picks, value: Any) -> None:
 @operator
 @across_devices
 def _put_where(input: Tensor, dim: int, mask: Tensor, value: Any) -> None:
+    check_fits(value, input.dtype)
+
     def body(*index: Index) -> Any:
         chosen = element(mask, index[dim : dim + mask.ndim])
         return chosen.where(element(value, (), input.dtype), element(input, index))
@@ -185,9 +188,8 @@ def getitem(input: Tensor, key: Any) -> Tensor:
             pass
         else:
             layout, shift = _sliced(input._layout, spelled)
-            return make(
-                layout, layout.array(input._storage, input._offset + shift), input._storage, input._offset + shift
-            )
+            offset = input._offset + shift
+            return make(layout, layout.array(input._storage, offset), input._storage, offset)
     part, picks = _part(input, key)
     return part if all(pick is None for pick in picks) else _take(part, _without_masks(picks))
 

@@ -98,9 +98,8 @@ def cross_entropy(
         return to(reduced(-terms.sum(dim), reduction), input.dtype)
     losses, weights = picked_scores(scores, target, weight, ignore_index)
     if label_smoothing > 0:
-        losses = losses * (1 - label_smoothing) - where(target != ignore_index, weighted.sum(dim), 0) * (
-            label_smoothing / classes
-        )
+        spread = where(target != ignore_index, weighted.sum(dim), 0) * (label_smoothing / classes)
+        losses = losses * (1 - label_smoothing) - spread
     return to(reduced(losses, reduction, weights), input.dtype)
 
 

@@ -11,7 +11,7 @@ from einloom.core.tensor import Tensor
 from einloom.ir.expr import Expr
 from einloom.ops.cast import to
 from einloom.ops.create import zeros_like
-from einloom.ops.gather import one_hot
+from einloom.ops.embedding import one_hot
 from einloom.ops.loss import check_same_shape, class_dim, pointwise_loss, reduced
 from einloom.ops.norm import norm
 from einloom.ops.normalise import normalize

@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
 
 from einloom.core.convert import operand
-from einloom.core.formula import broadcast_shapes, define, element
+from einloom.core.formula import broadcast_shapes, define, element, result_type
 from einloom.core.operators import operator
 from einloom.core.tensor import Tensor, axis_number
 from einloom.ir import expr as ex
+from einloom.ir.dtype import int64
 from einloom.ir.index import Index
-from einloom.ops.cast import clone
-from einloom.ops.create import zeros
+from einloom.ops.cast import clone, to
+from einloom.ops.create import tensor, zeros
+from einloom.ops.linalg import product
 from einloom.ops.scatter import diagonal_scatter
 
-__all__ = ["baddbmm", "cross", "diag", "diag_embed", "inner", "kron", "tensordot", "trace", "tril", "triu"]
+__all__ = [
+    "baddbmm", "cross", "diag", "diag_embed", "inner", "kron", "tensordot", "trace", "tril", "tril_indices", "triu",
+    "triu_indices",
+]  # fmt: skip
 
 
 @operator
@@ -48,12 +56,15 @@ def trace(input: Tensor) -> Tensor:
 @operator
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     """`beta * input + alpha * bmm(batch1, batch2)`. With a `beta` of 0, the values of `input` are not read."""
-    product = operand(batch1).bmm(batch2)
-    if not product.is_floating_point():  # PyTorch truncates the factors
+    input, a, b = operand(input), operand(batch1), operand(batch2)
+    if (a.ndim, b.ndim) != (3, 3) or len(a) != len(b):
+        raise ValueError(f"baddbmm takes two equally long batches of matrices, not shapes {a.shape} and {b.shape}")
+    dtype = result_type(input, a, b)
+    if not dtype.is_floating_point:  # PyTorch truncates the factors
         alpha, beta = int(alpha), int(beta)
-    product = product * alpha
-    added = operand(input).expand(product.shape)
-    return product if beta == 0 else product + added * beta
+    total = product(a, b, dtype.compute) * alpha
+    added = to(input, dtype.compute).expand(total.shape)
+    return to(total if beta == 0 else total + added * beta, dtype)
 
 
 @operator
@@ -88,10 +99,8 @@ def kron(input: Tensor, other: Tensor) -> Tensor:
     """The Kronecker product: a copy of `other` for each element of `input`, scaled by it."""
     a, b = operand(input), operand(other)
     sizes = list(zip((1,) * (b.ndim - a.ndim) + a.shape, (1,) * (a.ndim - b.ndim) + b.shape))
-    a, b = (
-        a.reshape([n for size, _ in sizes for n in (size, 1)]),
-        b.reshape([n for _, size in sizes for n in (1, size)]),
-    )
+    a = a.reshape([n for size, _ in sizes for n in (size, 1)])
+    b = b.reshape([n for _, size in sizes for n in (1, size)])
     return (a * b).reshape([m * n for m, n in sizes])
 
 
@@ -122,3 +131,13 @@ def tril(input: Tensor, diagonal: int = 0) -> Tensor:
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     """The elements on and above a diagonal, and zeros below."""
     return _triangle(input, lambda offset: offset - diagonal)
+
+
+def tril_indices(row: int, col: int, offset: int = 0, *, dtype: Any = int64, device: Any = None) -> Tensor:
+    """The rows, and under them the columns, of the elements that `tril` keeps."""
+    return tensor(np.stack(np.tril_indices(row, offset, col)), dtype, device)
+
+
+def triu_indices(row: int, col: int, offset: int = 0, *, dtype: Any = int64, device: Any = None) -> Tensor:
+    """The rows, and under them the columns, of the elements that `triu` keeps."""
+    return tensor(np.stack(np.triu_indices(row, offset, col)), dtype, device)

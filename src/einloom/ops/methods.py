@@ -25,6 +25,7 @@ from einloom.ops import (
     matrices,
     naming,
     pointwise,
+    quantiles,
     reduce,
     samplers,
     shuffle,
@@ -75,7 +76,7 @@ class Methods:
 
     __getitem__: ClassVar[Callable[[Any, Any], Tensor]] = index.getitem
     __setitem__: ClassVar[Callable[[Any, Any, Any], None]] = index.setitem
-    __array_ufunc__ = ufuncs.apply
+    __array_ufunc__, __array_function__ = ufuncs.apply, ufuncs.apply_function
     __dlpack__: ClassVar[Callable[..., Any]] = to_dlpack
     __dlpack_device__ = dlpack_device
 
@@ -115,6 +116,9 @@ class Methods:
         """This tensor where `condition` is true, and `other` elsewhere."""
         return pointwise.where(condition, self, other)
 
+    def __contains__(self: Any, value: Any) -> bool:
+        return bool((self == value).any())
+
     __pos__ = special.positive
 
     copy_ = index.copy_
@@ -125,8 +129,9 @@ class Methods:
     contiguous = views.contiguous
     flip = join.flip
     rename, refine_names, align_to = naming.rename, naming.refine_names, naming.align_to
-    cummax, cummin, cumprod, cumsum = cumulative.cummax, cumulative.cummin, cumulative.cumprod, cumulative.cumsum
-    logcumsumexp = cumulative.logcumsumexp
+    cummax, cummin, logcumsumexp = cumulative.cummax, cumulative.cummin, cumulative.logcumsumexp
+    cumprod = cumprod_ = cumulative.cumprod
+    cumsum = cumsum_ = cumulative.cumsum
     gather, index_select, topk = gathers.gather, gathers.index_select, gathers.topk
     take, unfold, as_strided, pin_memory = gathers.take, views.unfold, storages.as_strided, storages.pin_memory
     storage, storage_offset, set_ = storages.storage, storages.storage_offset, storages.set_
@@ -137,6 +142,8 @@ class Methods:
     repeat, repeat_interleave, tile = shuffle.repeat, shuffle.repeat_interleave, shuffle.tile
     roll, rot90, frexp, fmax, fmin = shuffle.roll, shuffle.rot90, special.frexp, special.fmax, special.fmin
     random_, uniform_, normal_ = samplers.random_, samplers.uniform_, samplers.normal_
+    bernoulli, multinomial = samplers.bernoulli, samplers.multinomial
+    kthvalue, quantile = quantiles.kthvalue, quantiles.quantile
     masked_select, diagonal_scatter = scatters.masked_select, scatters.diagonal_scatter
     select_scatter, slice_scatter = scatters.select_scatter, scatters.slice_scatter
     renorm = renorm_ = norms.renorm
@@ -148,6 +155,7 @@ class Methods:
     put = put_ = scatters.put
     scatter = scatter_ = scatters.scatter
     scatter_add = scatter_add_ = scatters.scatter_add
+    scatter_reduce = scatter_reduce_ = scatters.scatter_reduce
     tril = tril_ = matrices.tril
     triu = triu_ = matrices.triu
     acos = acos_ = special.acos
@@ -161,6 +169,7 @@ class Methods:
     atanh = atanh_ = special.atanh
     copysign = copysign_ = special.copysign
     cosh = cosh_ = special.cosh
+    deg2rad = deg2rad_ = special.deg2rad
     erfc = erfc_ = special.erfc
     exp2 = exp2_ = special.exp2
     frac = frac_ = special.frac
@@ -170,6 +179,8 @@ class Methods:
     log10 = log10_ = special.log10
     logit = logit_ = special.logit
     nan_to_num = nan_to_num_ = special.nan_to_num
+    rad2deg = rad2deg_ = special.rad2deg
+    signbit = special.signbit
     sinh = sinh_ = special.sinh
     tan = tan_ = special.tan
     xlogy = xlogy_ = special.xlogy
@@ -194,6 +205,7 @@ class Methods:
     all = reduce.all
     amax = reduce.amax
     amin = reduce.amin
+    aminmax = reduce.aminmax
     any = reduce.any
     argmax = reduce.argmax
     argmin = reduce.argmin
@@ -201,6 +213,8 @@ class Methods:
     max = reduce.max
     mean = reduce.mean
     min = reduce.min
+    nanmean = reduce.nanmean
+    nansum = reduce.nansum
     prod = reduce.prod
     sum = reduce.sum
     bmm = linalg.bmm

@@ -14,7 +14,7 @@ from einloom.ir.graph import Shape
 from einloom.ir.index import indices, make_axes
 from einloom.ops.cast import to
 from einloom.ops.pointwise import where
-from einloom.ops.pool import avg_pool
+from einloom.ops.pool import avg_pool, max_pool
 from einloom.ops.window import Sizes, Windows, check_rank, of_rank, per_dimension
 from einloom.transforms.transpose import scatter_sum
 
@@ -62,8 +62,11 @@ def lp_pool(
 ) -> Tensor:
     """The sum of each window's powers, to the inverse power. Where the sum is 0, so is the gradient."""
     input, area = operand(input), math.prod(per_dimension("kernel_size", kernel_size, rank))
-    if not 0 < abs(norm_type) < math.inf:
-        raise ValueError(f"norm_type must be finite and not 0, not {norm_type}")
+    if not abs(norm_type) > 0:
+        raise ValueError(f"norm_type must be a number other than 0, not {norm_type}")
+    if math.isinf(norm_type):  # the largest size in each window, or for -inf the smallest
+        sign = 1 if norm_type > 0 else -1
+        return max_pool(rank, input.abs() * sign, kernel_size, stride, ceil_mode=ceil_mode) * sign
     total = avg_pool(rank, to(input, input.dtype.compute) ** norm_type, kernel_size, stride, 0, ceil_mode) * area
     return to(where(total == 0, 0, where(total == 0, 1, total) ** (1 / norm_type)), input.dtype)
 

@@ -11,7 +11,7 @@ from einloom.core.formula import broadcast, define, element, elementwise, floati
 from einloom.core.operators import pointwise_operator
 from einloom.core.tensor import Tensor
 from einloom.ir import expr as ex
-from einloom.ir.dtype import DType, bool_
+from einloom.ir.dtype import DType, bool_, int64
 from einloom.ir.expr import Expr
 from einloom.ir.index import Index
 
@@ -35,16 +35,28 @@ def numeric(dtype: DType) -> DType:
     return dtype
 
 
+def check_fits(value: Operand, dtype: DType) -> None:
+    """Refuses a Python number that would wrap around as an element of `dtype`."""
+    if not (is_number(value) and dtype.is_integer) or (dtype is int64 and not isinstance(value, float)):
+        return  # `element` checks ints against int64 anyway
+    if not dtype.lowest - 1 < value < dtype.highest + 1:
+        raise OverflowError(f"{value} does not fit in {dtype.name}")
+
+
 @pointwise_operator
 def add(input: Operand, other: Operand, *, alpha: Operand = None) -> Tensor:
     """`input + alpha * other`."""
-    return elementwise(lambda a, b: a + b, input, other if alpha is None else other * alpha)
+    if alpha is None:
+        return elementwise(lambda a, b: a + b, input, other)
+    return elementwise(lambda a, b, factor: a + b * factor, input, other, alpha)
 
 
 @pointwise_operator
 def sub(input: Operand, other: Operand, *, alpha: Operand = None) -> Tensor:
     """`input - alpha * other`."""
-    return elementwise(lambda a, b: a - b, input, other if alpha is None else other * alpha, promote=numeric)
+    if alpha is None:
+        return elementwise(lambda a, b: a - b, input, other, promote=numeric)
+    return elementwise(lambda a, b, factor: a - b * factor, input, other, alpha, promote=numeric)
 
 
 @pointwise_operator
@@ -274,9 +286,17 @@ def trunc(input: Operand) -> Tensor:
 
 
 @pointwise_operator
-def round(input: Operand) -> Tensor:
-    """Rounds to the nearest integer, and ties to the even one."""
-    return _rounded("round", input)
+def round(input: Operand, *, decimals: int = 0) -> Tensor:
+    """Rounds to the nearest integer, or to `decimals` places after the point. Ties go to the even digit."""
+    if not decimals:
+        return _rounded("round", input)
+    if not result_type(input).is_floating_point:
+        raise TypeError(f"rounding to decimals needs a floating-point tensor, not {result_type(input).name}")
+
+    def formula(x: Expr, scale: Expr) -> Expr:
+        return (x * scale).apply("round") / scale if decimals > 0 else (x / scale).apply("round") * scale
+
+    return elementwise(formula, input, 10.0 ** math.fabs(decimals))
 
 
 @pointwise_operator
@@ -296,6 +316,12 @@ def clamp(input: Operand, min: Operand = None, max: Operand = None) -> Tensor:
     """Holds values between `min` and `max`. The gradient passes at the bounds too."""
     if min is None and max is None:
         raise ValueError("clamp needs `min` or `max`")
+    dtype = result_type(input, *(bound for bound in (min, max) if bound is not None))
+    if dtype.is_integer and dtype is not int64:  # a bound beyond the dtype holds nothing back
+        min = dtype.lowest if is_number(min) and min < dtype.lowest else min
+        max = dtype.highest if is_number(max) and max > dtype.highest else max
+        check_fits(min, dtype)
+        check_fits(max, dtype)
 
     def formula(x: Expr, *bounds: Expr) -> Expr:
         x = x if min is None else ((x < bounds[0]) | bounds[0].isnan()).where(bounds[0], x)
@@ -317,6 +343,8 @@ def where(condition: Operand, input: Operand, other: Operand) -> Tensor:
     if result_type(condition) is not bool_:
         raise TypeError(f"the condition of where must be bool, not {result_type(condition).name}")
     dtype = result_type(input, other)
+    check_fits(input, dtype)
+    check_fits(other, dtype)
 
     def body(*index: Index) -> Expr:
         return element(condition, index).where(element(input, index, dtype), element(other, index, dtype))
@@ -330,4 +358,5 @@ def masked_fill(input: Tensor, mask: Operand, value: Operand) -> Tensor:
     input = operand(input)
     if not is_number(value) and operand(value).shape:
         raise ValueError(f"a fill value is a number or a 0-d tensor, not a tensor of shape {operand(value).shape}")
+    check_fits(value, input.dtype)
     return where(mask, define((), lambda: element(value, (), input.dtype), input.dtype), input).to(input.dtype)

@@ -36,6 +36,7 @@ def _pooling(
     dilation: Sizes,
     ceil_mode: bool,
 ) -> tuple[Windows, tuple[Axis, ...], tuple[Axis, ...], list[Index], ex.Expr]:
+    """The windows, the result's axes, a window's axes, and the place and the element at a point of both."""
     check_rank(name, input, rank)
     kernel, margin = per_dimension("kernel_size", kernel_size, rank), per_dimension("padding", padding, rank, least=0)
     if any(2 * each > size for each, size in zip(margin, kernel)) or not all(input.shape[-rank:]):
@@ -96,9 +97,8 @@ def avg_pool(
     ]
     count: ex.Expr = ex.const(divisor_override or math.prod(windows.kernel), term.dtype)
     if not divisor_override and undecided(counted):
-        count = graph.formula(axes[-rank:], ex.reduce("sum", over, [ex.const(1, term.dtype)], counted))[
-            indices(axes[-rank:])
-        ]
+        counts = graph.formula(axes[-rank:], ex.reduce("sum", over, [ex.const(1, term.dtype)], counted))
+        count = counts[indices(axes[-rank:])]
     if dtype is int64:
         return wrap(total).div(wrap(graph.formula(axes[-rank:], count)), rounding_mode="trunc")
     return wrap(graph.formula(axes, total[indices(axes)] / count, dtype))
@@ -122,10 +122,11 @@ def _adaptive_windows(size: int, count: int) -> tuple[Any, Any]:
 
 
 def _even_kernel(input: Tensor, sizes: Shape) -> list[int] | None:
+    """The kernel of the regular windows that give `sizes`, if those divide the input's."""
     pairs = list(zip(input.shape[-len(sizes) :], sizes))
-    return (
-        [size // count for size, count in pairs] if all(count and not size % count for size, count in pairs) else None
-    )
+    if any(not count or size % count for size, count in pairs):
+        return None
+    return [size // count for size, count in pairs]
 
 
 def adaptive_avg_pool(rank: int, input: Tensor, output_size: Any) -> Tensor:
@@ -236,9 +237,8 @@ def unpooled(input: Tensor, places: Tensor, sizes: Sequence[int], accumulate: bo
             f"indices of shape {places.shape} do not match values of shape {input.shape} in {rank} dimensions"
         )
     blank = zeros(*input.shape[:-rank], math.prod(as_shape([sizes])), dtype=input.dtype)
-    return (scatter_add if accumulate else scatter)(blank, -1, places.flatten(-rank), input.flatten(-rank)).unflatten(
-        -1, sizes
-    )
+    write = scatter_add if accumulate else scatter
+    return write(blank, -1, places.flatten(-rank), input.flatten(-rank)).unflatten(-1, sizes)
 
 
 max_pool1d, max_pool2d, max_pool3d = (of_rank(max_pool, rank) for rank in (1, 2, 3))

@@ -51,15 +51,19 @@ CELLS = {  # in the order of MIOpen's modes
 
 
 @operator
-def cell(kind: str, input: Tensor, state: State, weights: Sequence[Tensor | None]) -> State:
-    """One step. `weights` are those for the input and for the hidden state, and then their biases if any."""
-    for_input, for_hidden, input_bias, hidden_bias, *_ = (*weights, None, None)
-    wanted = (*input.shape[:-1], for_hidden.shape[-1])  # type: ignore[union-attr]
-    if len(state) != CELLS[kind].states or any(each.shape != wanted for each in state):
-        raise ValueError(
-            f"expected {CELLS[kind].states} state(s) of shape {wanted}, not {[each.shape for each in state]}"
-        )
-    return CELLS[kind].step(linear(input, for_input, input_bias), linear(state[0], for_hidden, hidden_bias), state)
+def cell(kind: str, input: Tensor, state: State, weights: Sequence[Tensor]) -> State:
+    """One step. `weights` are those for the input and for the hidden state, then their biases if any, and last, if
+    there is one, the matrix that projects the new hidden state."""
+    for_input, for_hidden, *others = weights
+    projection = others.pop() if len(others) % 2 else None
+    input_bias, hidden_bias = others or (None, None)
+    widths = for_hidden.shape[-1], len(for_hidden) // CELLS[kind].gates
+    wanted, given = [(*input.shape[:-1], width) for width in widths[: CELLS[kind].states]], [x.shape for x in state]
+    if given != wanted:
+        raise ValueError(f"expected {len(wanted)} state(s) of shape {' and '.join(map(str, wanted))}, not {given}")
+    terms = linear(input, for_input, input_bias), linear(state[0], for_hidden, hidden_bias)
+    hidden, *rest = CELLS[kind].step(*terms, state)
+    return hidden if projection is None else linear(hidden, projection), *rest
 
 
 def _sweep(
@@ -127,10 +131,11 @@ def recurrence(
 ) -> tuple[Tensor, State]:
     """The outputs of a stack of recurrent layers, and the final states. With `batch_sizes`, the input is packed.
 
-    `weights` lists the two or four tensors of each layer and direction in turn.
+    `weights` lists what `cell` takes for each layer and direction in turn.
     """
     x, directions = operand(input), 1 + bidirectional
-    if x.ndim != (2 if batch_sizes else 3) or len(weights) not in (2 * layers * directions, 4 * layers * directions):
+    count, spare = divmod(len(weights), max(layers * directions, 1))
+    if x.ndim != (2 if batch_sizes else 3) or spare or not 2 <= count <= 5:
         raise ValueError(
             f"{layers * directions} layers and directions do not fit shape {x.shape} and {len(weights)} weights"
         )
@@ -139,11 +144,7 @@ def recurrence(
             f"expected {layers * directions} initial states, not shapes {[each.shape for each in initial]}"
         )
     x = unpacked(x, batch_sizes) if batch_sizes else x.transpose(0, 1) if batch_first else x
-    present, count, finals = (
-        table(presence(batch_sizes)) if batch_sizes else None,
-        len(weights) // (layers * directions),
-        [],
-    )
+    present, finals = table(presence(batch_sizes)) if batch_sizes else None, []
     for layer in range(layers):
         x, outputs = dropout(x, dropout_p, layer > 0, generator=generator), []
         for place in range(layer * directions, (layer + 1) * directions):

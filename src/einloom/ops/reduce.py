@@ -16,12 +16,14 @@ from einloom.ir.dtype import uint8
 from einloom.ir.expr import Expr
 from einloom.ir.index import Axis, indices, make_axes, volume
 from einloom.ops.cast import to
-from einloom.ops.pointwise import maximum, minimum
+from einloom.ops.logic import isnan
+from einloom.ops.pointwise import masked_fill, maximum, minimum
 from einloom.ops.view import axis_numbers
 from einloom.transforms.sample import with_sparse_gradient
 
 __all__ = [
-    "all", "amax", "amin", "any", "argmax", "argmin", "logsumexp", "max", "mean", "min", "prod", "sum",
+    "all", "amax", "amin", "aminmax", "any", "argmax", "argmin", "logsumexp", "max", "mean", "min", "nanmean", "nansum",
+    "prod", "sum",
 ]  # fmt: skip
 
 Dims = int | Sequence[int] | None
@@ -30,6 +32,11 @@ Dims = int | Sequence[int] | None
 class Selected(NamedTuple):
     values: Tensor
     indices: Tensor
+
+
+class Extremes(NamedTuple):
+    min: Tensor
+    max: Tensor
 
 
 def split_axes(input: Tensor, dim: Dims, keepdim: bool) -> tuple[list[Axis], list[Axis], Expr]:
@@ -43,6 +50,8 @@ def split_axes(input: Tensor, dim: Dims, keepdim: bool) -> tuple[list[Axis], lis
 
 def _reduce(name: str, input: Any, dim: Dims, keepdim: bool, dtype: Any = None) -> Tensor:
     input = to(operand(input), dtype=dtype)
+    if name in ("any", "all") and dim in ((), []):  # as in PyTorch, these two then reduce nothing
+        input, dim, keepdim = input[None], 0, False
     kept, over, term = split_axes(input, dim, keepdim)
     result = input.dtype if dtype and input.dtype.is_integer and name != "mean" else reduction_dtype(name, input.dtype)
     result = uint8 if name in ("any", "all") and input.dtype is uint8 else result  # as in PyTorch
@@ -84,6 +93,26 @@ def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
 
 
 @operator
+def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Extremes:
+    """The minimum and the maximum."""
+    return Extremes(amin(input, dim, keepdim), amax(input, dim, keepdim))
+
+
+@operator
+def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """The sum of the elements that are not NaN."""
+    return sum(masked_fill(input, isnan(input), 0), dim, keepdim, dtype=dtype)
+
+
+@operator
+def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """The mean of the elements that are not NaN."""
+    input = to(operand(input), dtype=dtype)
+    total = nansum(input, dim, keepdim, dtype=reduction_dtype("mean", input.dtype).compute)
+    return to(total / sum(~isnan(input), dim, keepdim), input.dtype)
+
+
+@operator
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The position of the first maximum. NaN wins."""
     return _reduce("argmax", input, dim, keepdim)
@@ -113,11 +142,13 @@ def logsumexp(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _reduce("logsumexp", input, dim, keepdim)
 
 
-def _extreme(name: str, input: Tensor, dim: Any, keepdim: bool) -> Any:
+def _extreme(name: str, input: Tensor, dim: Any, keepdim: bool, other: Tensor | None) -> Any:
+    if isinstance(dim, Sequence):
+        raise TypeError(f"{name} takes one dimension or another tensor, not {dim}; `a{name}` takes several dimensions")
+    if other is not None or not isinstance(dim, int | None):
+        return (maximum if name == "max" else minimum)(input, dim if other is None else other)
     if dim is None:
-        return _reduce(name, input, None, False)
-    if not isinstance(dim, int):
-        return (maximum if name == "max" else minimum)(input, dim)
+        return _reduce(name, input, None, keepdim)
     input, places = operand(input), _reduce(f"arg{name}", input, dim, keepdim)
     kept, over, term = split_axes(input, dim, keepdim)
     values = graph.formula(kept, winner(f"arg{name}", over, term, (), rank_of(over), 0), input.dtype)
@@ -128,12 +159,12 @@ def _extreme(name: str, input: Tensor, dim: Any, keepdim: bool) -> Any:
 
 
 @operator
-def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
     """The maximum of all elements; or `(values, indices)` along `dim`; or the larger of two tensors."""
-    return _extreme("max", input, dim, keepdim)
+    return _extreme("max", input, dim, keepdim, other)
 
 
 @operator
-def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
     """The minimum of all elements; or `(values, indices)` along `dim`; or the smaller of two tensors."""
-    return _extreme("min", input, dim, keepdim)
+    return _extreme("min", input, dim, keepdim, other)

@@ -18,7 +18,7 @@ from einloom.ops.cast import clone, to
 from einloom.ops.create import arange, full_like, zeros
 from einloom.ops.cumulative import State, prefixes
 from einloom.ops.gather import along_rows, at_positions, gather
-from einloom.ops.pointwise import maximum, minimum, mul, where
+from einloom.ops.pointwise import check_fits, maximum, minimum, mul, where
 from einloom.ops.sort import sort
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
 
 
 def _scattered(input: Tensor, axes: Any, place: Any, value: Any, accumulate: bool) -> Tensor:
+    check_fits(value, input.dtype)
     base = node(to(input, input.dtype.compute))
     new = graph.scatter(base, axes, place, element(value, indices(axes), input.dtype), accumulate=accumulate)
     return to(wrap(new), input.dtype)
@@ -102,16 +103,16 @@ def scatter_reduce(
     counts = _scatter(zeros(input.shape, dtype=int64), dim, index, 1, True)
     if not index.numel():
         return clone(input)
-    src, counted = zeros(index.shape, dtype=dtype).copy_(_covered(src, index)), (counts == 0) | include_self
+    src = zeros(index.shape, dtype=dtype).copy_(_covered(src, index))
+    counted = (counts == 0) | include_self  # the elements of `input` that take part
     base = to(input, dtype).masked_fill(~counted, neutrals[reduce])
     if reduce in ("sum", "mean"):
         found = _scatter(base, dim, index, src, True)
         if reduce == "mean":
             found = found.div(counts + counted, rounding_mode=None if dtype.is_floating_point else "floor")
     else:
-        found = _merged(
-            base, dim, index, src, {"prod": mul, "amax": maximum, "amin": minimum}[reduce], neutrals[reduce]
-        )
+        merge = {"prod": mul, "amax": maximum, "amin": minimum}[reduce]
+        found = _merged(base, dim, index, src, merge, neutrals[reduce])
     if reduce in ("amax", "amin") and dtype.is_floating_point:  # tied winners share the gradient
         own, won = counted & (base == found), src == gather(found, dim, index)
         total = _scatter(where(own, base, 0), dim, index, where(won, src, 0), True)
@@ -131,7 +132,8 @@ def _slices(input: Tensor, dim: int, index: Tensor, source: Any, accumulate: boo
 @operator
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = None) -> Tensor:
     """`input`, with each slice of `source` added at the position that `index` lists for it."""
-    return _slices(input, dim, index, source if alpha is None else operand(source) * alpha, True)
+    scaled = source if alpha is None else to(operand(source), operand(input).dtype.compute) * alpha
+    return _slices(input, dim, index, scaled, True)
 
 
 @operator
@@ -145,13 +147,10 @@ def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     """`input`, with `value` throughout the listed positions of a dimension."""
     input = operand(input)
-    size, spare = (
-        input.shape[axis_number(dim, input.ndim)] if input.shape else 1,
-        input.ndim - axis_number(dim, input.ndim) - 1,
-    )
+    size, *later = input.shape[axis_number(dim, input.ndim) :] or (1,)
     listed = zeros(size, dtype=bool_)
     chosen = _scattered(listed, *along_rows(listed, 0, index, wraps=True), True, False)
-    return input.masked_fill(chosen.reshape([size, *[1] * spare][: input.ndim]), value)
+    return input.masked_fill(chosen.reshape([size, *[1] * len(later)][: input.ndim]), value)
 
 
 @operator
@@ -161,9 +160,8 @@ def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) 
     if index.numel() != source.numel():
         raise ValueError(f"{index.numel()} positions do not match {source.numel()} values")
     flat = input.flatten()
-    return _scattered(flat, *along_rows(flat, 0, index.flatten(), wraps=True), source.flatten(), accumulate).reshape(
-        input.shape
-    )
+    axes, place = along_rows(flat, 0, index.flatten(), wraps=True)
+    return _scattered(flat, axes, place, source.flatten(), accumulate).reshape(input.shape)
 
 
 def _boolean(mask: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from einloom.core.tensor import Tensor
+from einloom.core.tensor import NO_TAPE, Tensor, TraceError, view
 from einloom.ir import dtype as dtypes
 from einloom.ops import aliases, arrange, cast, compare, create, matrices
 from einloom.ops.methods import Methods, install
@@ -57,6 +57,52 @@ class Shorthands(Methods):
     def clamp_max(self: Any, max: Any) -> Tensor:
         """`clamp`, with only an upper bound."""
         return self.clamp(max=max)
+
+    def clamp_min_(self: Any, min: Any) -> Tensor:
+        """`clamp_min`, in place."""
+        return self.clamp_(min=min)
+
+    def clamp_max_(self: Any, max: Any) -> Tensor:
+        """`clamp_max`, in place."""
+        return self.clamp_(max=max)
+
+    def type(self: Any, dtype: Any, non_blocking: bool = False) -> Tensor:
+        """The tensor in a dtype."""
+        return cast.to(self, dtype=dtype)
+
+    def bernoulli_(self: Any, p: Any = 0.5, *, generator: Any = None) -> Tensor:
+        """Fills with 1 at probability `p`, and otherwise 0."""
+        chance = create.zeros_like(self, dtype=dtypes.float64).copy_(p)
+        return self.copy_(chance.bernoulli(generator=generator))
+
+    def fill_diagonal_(self: Any, fill_value: Any) -> Tensor:
+        """Overwrites the elements whose indices are all equal."""
+        if self.ndim < 2 or (self.ndim > 2 and len(set(self.shape)) > 1):
+            raise ValueError(f"a diagonal needs a matrix, or more dimensions of one size, not shape {self.shape}")
+        view(self, [min(self.shape)], [sum(self.stride())]).fill_(fill_value)
+        return self
+
+    def squeeze_(self: Any, dim: Any = None) -> Tensor:
+        """Makes the tensor its own `squeeze`. Like `set_`, it cannot be traced."""
+        return self.set_(self.squeeze(dim))
+
+    def unsqueeze_(self: Any, dim: int) -> Tensor:
+        """Makes the tensor its own `unsqueeze`. Like `set_`, it cannot be traced."""
+        return self.set_(self.unsqueeze(dim))
+
+    def transpose_(self: Any, dim0: int, dim1: int) -> Tensor:
+        """Makes the tensor its own `transpose`. Like `set_`, it cannot be traced."""
+        return self.set_(self.transpose(dim0, dim1))
+
+    def t_(self: Any) -> Tensor:
+        """Makes the matrix its own transpose. Like `set_`, it cannot be traced."""
+        return self.set_(self.t())
+
+    def requires_grad_(self: Any, requires_grad: bool = True) -> Tensor:
+        """With True, raises an error that shows how to use `einloom.grad` instead."""
+        if requires_grad:
+            raise TraceError(NO_TAPE)
+        return self
 
     @property
     def data(self: Any) -> Tensor:

@@ -16,12 +16,12 @@ from einloom.core.tensor import Tensor
 from einloom.ir import expr as ex
 from einloom.ir.dtype import SIGNED, float64, int32
 from einloom.ir.expr import Expr
-from einloom.ops.pointwise import Operand, add, numeric, sub, trunc
+from einloom.ops.pointwise import Operand, numeric, sub, trunc
 
 __all__ = [
-    "acos", "acosh", "addcdiv", "addcmul", "asin", "asinh", "atan", "atan2", "atanh", "copysign", "cosh", "erfc",
-    "exp2", "fmax", "fmin", "frac", "frexp", "heaviside", "hypot", "lerp", "log10", "logit", "nan_to_num", "positive",
-    "rsub", "sinh", "tan", "xlogy",
+    "acos", "acosh", "addcdiv", "addcmul", "asin", "asinh", "atan", "atan2", "atanh", "copysign", "cosh", "deg2rad",
+    "erfc", "exp2", "fmax", "fmin", "frac", "frexp", "heaviside", "hypot", "lerp", "log10", "logit", "nan_to_num",
+    "positive", "rad2deg", "rsub", "signbit", "sinh", "tan", "xlogy",
 ]  # fmt: skip
 
 
@@ -196,6 +196,24 @@ def copysign(input: Operand, other: Operand) -> Tensor:
 
 
 @pointwise_operator
+def signbit(input: Operand) -> Tensor:
+    """Whether the sign bit is set, as it is for -0.0."""
+    return (copysign(1.0, input) if result_type(input).is_floating_point else operand(input)) < 0
+
+
+@pointwise_operator
+def deg2rad(input: Operand) -> Tensor:
+    """Degrees as radians."""
+    return elementwise(lambda x: x * (math.pi / 180), input, promote=floating)
+
+
+@pointwise_operator
+def rad2deg(input: Operand) -> Tensor:
+    """Radians as degrees."""
+    return elementwise(lambda x: x * (180 / math.pi), input, promote=floating)
+
+
+@pointwise_operator
 def fmax(input: Operand, other: Operand) -> Tensor:
     """The larger of the two, ignoring NaN."""
     return elementwise(lambda x, y: ((x >= y) | y.isnan()).where(x, y), input, other)
@@ -258,28 +276,30 @@ def lerp(input: Operand, end: Operand, weight: Operand) -> Tensor:
 
 
 @pointwise_operator
-def nan_to_num(input: Tensor, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
+def nan_to_num(
+    input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Tensor:
     """Replaces NaN and the infinities, the latter by default with the largest finite values."""
     dtype = result_type(input)
     if not dtype.is_floating_point:
         return operand(input).clone()
     top = dtype.largest_finite
-    values = (nan, top if posinf is None else posinf, -top if neginf is None else neginf)
+    values = (0.0 if nan is None else nan, top if posinf is None else posinf, -top if neginf is None else neginf)
     return elementwise(
         lambda x, n, p, m: x.isnan().where(n, x.eq(math.inf).where(p, x.eq(-math.inf).where(m, x))), input, *values
     )
 
 
 @pointwise_operator
-def addcmul(input: Operand, tensor1: Operand, tensor2: Operand, *, value: Operand = None) -> Tensor:
+def addcmul(input: Operand, tensor1: Operand, tensor2: Operand, *, value: Operand = 1) -> Tensor:
     """`input + value * tensor1 * tensor2`."""
-    return add(input, tensor1 * tensor2, alpha=value)
+    return elementwise(lambda x, a, b, factor: x + factor * a * b, input, tensor1, tensor2, value)
 
 
 @pointwise_operator
-def addcdiv(input: Operand, tensor1: Operand, tensor2: Operand, *, value: Operand = None) -> Tensor:
+def addcdiv(input: Operand, tensor1: Operand, tensor2: Operand, *, value: Operand = 1) -> Tensor:
     """`input + value * tensor1 / tensor2`."""
-    return add(input, tensor1 / tensor2, alpha=value)
+    return elementwise(lambda x, a, b, factor: x + factor * a / b, input, tensor1, tensor2, value, promote=floating)
 
 
 @pointwise_operator

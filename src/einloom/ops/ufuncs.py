@@ -1,7 +1,9 @@
-"""What NumPy's ufuncs do with a tensor."""
+"""What NumPy's functions do with a tensor."""
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,7 +25,19 @@ def apply(tensor: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options:
     """An operator between an array and a tensor gives a tensor. Any other ufunc is NumPy's to compute."""
     if method == "__call__" and not options and ufunc in _REFLECTED and inputs[1] is tensor:
         return getattr(tensor, _REFLECTED[ufunc])(inputs[0])
+    return _on_arrays(ufunc.__name__, getattr(ufunc, method), inputs, options)
+
+
+def apply_function(tensor: Tensor, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
+    """Left alone, `numpy.sum` and its like would call the tensor's method of that name, with NumPy's arguments."""
+    plain = inspect.unwrap(function)  # which does not dispatch again
+    if function in (np.shape, np.ndim):
+        return plain(*args, **kwargs)
+    return _on_arrays(function.__name__, plain, args, kwargs)
+
+
+def _on_arrays(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if active.get():
-        raise TraceError(f"numpy.{ufunc.__name__} cannot be compiled or differentiated; use einloom's own function")
-    inputs, options = tree.map_leaves(lambda x: x.numpy() if isinstance(x, Tensor) else x, (inputs, options))
-    return getattr(ufunc, method)(*inputs, **options)
+        raise TraceError(f"numpy.{name} cannot be compiled or differentiated; use einloom's own function")
+    args, kwargs = tree.map_leaves(lambda x: x.numpy() if isinstance(x, Tensor) else x, (args, kwargs))
+    return function(*args, **kwargs)

@@ -74,9 +74,12 @@ class LRScheduler:
 
     def step(self) -> None:
         """Moves on by one step, or by one epoch."""
+        self._move_to(self.last_epoch + 1)
+
+    def _move_to(self, epoch: Any) -> None:
         if active.get():
             raise TraceError("a schedule steps in Python: call `scheduler.step()` outside the compiled function")
-        self.last_epoch += 1
+        self.last_epoch = epoch
         self._set(self.get_lr())
 
     def state_dict(self) -> dict[str, Any]:
@@ -240,6 +243,12 @@ class CosineAnnealingWarmRestarts(LRScheduler):
             raise ValueError(f"T_mult must be at least 1, not {T_mult}")
         self.T_0, self.T_mult, self.eta_min = T_0, T_mult, eta_min
         super().__init__(optimizer, last_epoch)
+
+    def step(self, epoch: float | None = None) -> None:
+        """Moves on by one step, or to `epoch`, which may be fractional."""
+        if epoch is not None and not epoch >= 0:
+            raise ValueError(f"the epoch must not be negative, not {epoch}")
+        self._move_to(self.last_epoch + 1 if epoch is None else epoch)
 
     def get_lr(self) -> list[float]:
         place, length = self.last_epoch % self.T_0 if self.T_mult == 1 else self.last_epoch, self.T_0

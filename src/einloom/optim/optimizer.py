@@ -72,19 +72,17 @@ class Optimizer(Stateful):
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
+    def _named(self, key: Any) -> Any:
+        return key.parameter if isinstance(key, ParameterName) else self.names.get(key)
+
     def _matched(self, grads: Any) -> dict[Tensor, Any]:
         """The gradient of each parameter: by the keys of a module's gradient, by names, or else by position."""
         dicts = grads if isinstance(grads, tuple | list) else [grads]
-        if all(
-            isinstance(each, dict) and all(isinstance(k, ParameterName) or k in self.names for k in each)
-            for each in dicts
-        ):
-            pairs = [
-                (k.parameter if isinstance(k, ParameterName) else self.names[k], g)
-                for each in dicts
-                for k, g in each.items()
-            ]
-            found = {parameter: gradient for parameter, gradient in pairs if parameter in self.state}
+        if all(isinstance(each, dict) and all(self._named(key) is not None for key in each) for each in dicts):
+            found: dict[Tensor, Any] = {}
+            for key, gradient in (pair for each in dicts for pair in each.items()):
+                if (parameter := self._named(key)) in self.state:  # several modules may share it
+                    found[parameter] = found[parameter] + gradient if parameter in found else gradient
             if not found:
                 raise ValueError("none of these gradients belongs to a parameter of this optimiser")
             return found

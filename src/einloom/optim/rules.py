@@ -22,6 +22,11 @@ def _track(average: Tensor, value: Tensor, keep: float) -> Tensor:
     return average.add_((value - average) * (1 - keep))
 
 
+def _power(beta: float, step: Tensor) -> Tensor:
+    """`beta ** step` in float64, with `beta` as a run-time value."""
+    return (step * full((), beta, dtype=float64).log()).exp()
+
+
 class SGD(Optimizer):
     """Stochastic gradient descent, with optional momentum."""
 
@@ -58,7 +63,30 @@ class SGD(Optimizer):
         parameter.sub_(gradient * settings["lr"])
 
 
-class Adam(Optimizer):
+class _WithBetas(Optimizer):
+    """Keeps a running mean of the gradient, and one of its size."""
+
+    def check(self, settings: Settings) -> None:
+        super().check(settings)
+        if len(betas := settings["betas"]) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"there must be two betas, both in [0, 1), not {betas}")
+
+    def _decayed(self, parameter: Tensor, gradient: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
+        """The parameter and the gradient, with the weight decay in one of them."""
+        value = parameter.to(gradient.dtype)
+        if not settings.get("decoupled_weight_decay"):
+            return value, _with_decay(gradient, parameter, settings)
+        decay = settings["weight_decay"]
+        return value * (1 - settings["lr"] * decay) if decay != 0 else value, gradient
+
+    def _moments(self, parameter: Tensor, gradient: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
+        """The running means of the gradient and of its square, with this one counted in."""
+        beta1, beta2 = settings["betas"]
+        mean, square = _track(self.slot(parameter, "exp_avg"), gradient, beta1), self.slot(parameter, "exp_avg_sq")
+        return mean, square.copy_(square * beta2 + gradient * gradient * (1 - beta2))
+
+
+class Adam(_WithBetas):
     """Adam (Kingma and Ba, 2015)."""
 
     def __init__(
@@ -78,25 +106,15 @@ class Adam(Optimizer):
         flags = {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(params, settings | flags, **hints)
 
-    def check(self, settings: Settings) -> None:
-        super().check(settings)
-        if len(betas := settings["betas"]) != 2 or not all(0 <= beta < 1 for beta in betas):
-            raise ValueError(f"there must be two betas, both in [0, 1), not {betas}")
-
     def update(self, parameter: Tensor, gradient: Tensor, settings: Settings) -> None:
-        (beta1, beta2), rate, value = settings["betas"], settings["lr"], parameter.to(gradient.dtype)
-        if not settings["decoupled_weight_decay"]:
-            gradient = _with_decay(gradient, parameter, settings)
-        elif settings["weight_decay"] != 0:
-            value = value * (1 - rate * settings["weight_decay"])
+        value, gradient = self._decayed(parameter, gradient, settings)
         step = self.count(parameter)
-        mean, square = _track(self.slot(parameter, "exp_avg"), gradient, beta1), self.slot(parameter, "exp_avg_sq")
-        square.copy_(square * beta2 + gradient * gradient * (1 - beta2))
+        mean, square = self._moments(parameter, gradient, settings)
         if settings["amsgrad"]:
             peak = self.slot(parameter, "max_exp_avg_sq")
             square = peak.copy_(maximum(peak, square))
-        first, second = (1 - (step * full((), beta, dtype=float64).log()).exp() for beta in (beta1, beta2))
-        parameter.copy_(value - mean * (rate / first) / (square.sqrt() * second.rsqrt() + settings["eps"]))
+        first, second = (1 - _power(beta, step) for beta in settings["betas"])
+        parameter.copy_(value - mean * (settings["lr"] / first) / (square.sqrt() * second.rsqrt() + settings["eps"]))
 
 
 class AdamW(Adam):
@@ -113,6 +131,93 @@ class AdamW(Adam):
         **options: Any,
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options)
+
+
+class Adamax(_WithBetas):
+    """Adam with a decaying maximum of the gradient's size in place of its root mean square."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        maximize: bool = False,
+        **hints: Any,
+    ) -> None:
+        settings = {"lr": lr, "betas": tuple(map(float, betas)), "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, settings | {"maximize": maximize}, **hints)
+
+    def update(self, parameter: Tensor, gradient: Tensor, settings: Settings) -> None:
+        (beta1, beta2), gradient = settings["betas"], _with_decay(gradient, parameter, settings)
+        rate = settings["lr"] / (1 - _power(beta1, self.count(parameter)))
+        mean, peak = _track(self.slot(parameter, "exp_avg"), gradient, beta1), self.slot(parameter, "exp_inf")
+        peak.copy_(maximum(peak * beta2, gradient.abs() + settings["eps"]))
+        parameter.sub_(mean * rate / peak)
+
+
+class NAdam(_WithBetas):
+    """Adam with Nesterov momentum, which grows towards the first beta (Dozat, 2016)."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum_decay: float = 4e-3,
+        decoupled_weight_decay: bool = False,
+        *,
+        maximize: bool = False,
+        **hints: Any,
+    ) -> None:
+        settings = {"lr": lr, "betas": tuple(map(float, betas)), "eps": eps, "weight_decay": weight_decay}
+        others = {"momentum_decay": momentum_decay, "decoupled_weight_decay": decoupled_weight_decay}
+        super().__init__(params, {**settings, **others, "maximize": maximize}, **hints)
+
+    def update(self, parameter: Tensor, gradient: Tensor, settings: Settings) -> None:
+        value, gradient = self._decayed(parameter, gradient, settings)
+        (beta1, beta2), step = settings["betas"], self.count(parameter)
+        now, following = (beta1 * (1 - _power(0.96, n * settings["momentum_decay"]) / 2) for n in (step, step + 1))
+        product = self.slot(parameter, "mu_product", lambda: full((), 1, dtype=gradient.dtype)).mul_(now)
+        mean, square = self._moments(parameter, gradient, settings)
+        push = gradient * ((1 - now) / (1 - product)) + mean * (following / (1 - product * following))
+        size = (square / (1 - _power(beta2, step))).sqrt() + settings["eps"]
+        parameter.copy_(value - push * settings["lr"] / size)
+
+
+class RAdam(_WithBetas):
+    """Adam that adapts its rate only as far as the variance is known, and so needs no warm-up (Liu et al., 2020)."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        decoupled_weight_decay: bool = False,
+        *,
+        maximize: bool = False,
+        **hints: Any,
+    ) -> None:
+        settings = {"lr": lr, "betas": tuple(map(float, betas)), "eps": eps, "weight_decay": weight_decay}
+        flags = {"maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
+        super().__init__(params, settings | flags, **hints)
+
+    def update(self, parameter: Tensor, gradient: Tensor, settings: Settings) -> None:
+        value, gradient = self._decayed(parameter, gradient, settings)
+        (beta1, beta2), step = settings["betas"], self.count(parameter)
+        mean, square = self._moments(parameter, gradient, settings)
+        first, second = 1 - _power(beta1, step), 1 - _power(beta2, step)
+        limit = 2 / (1 - beta2) - 1
+        length = limit - 2 * step * (1 - second) / second  # of the plain average that the running one resembles
+        trust = ((length - 4) * (length - 2) * limit / (length * ((limit - 4) * (limit - 2)))).sqrt()
+        scale = where(length > 5, trust * second.sqrt() / (square.sqrt() + settings["eps"]), 1)
+        parameter.copy_(value - mean * (settings["lr"] / first) * scale)
 
 
 class RMSprop(Optimizer):
@@ -170,3 +275,30 @@ class Adagrad(Optimizer):
         rate = settings["lr"] / (1 + (self.count(parameter) - 1) * settings["lr_decay"])
         total = self.slot(parameter, "sum", settings["initial_accumulator_value"]).add_(gradient * gradient)
         parameter.sub_(gradient * rate / (total.sqrt() + settings["eps"]))
+
+
+class Adadelta(Optimizer):
+    """Scales each gradient by the ratio of the running root mean squares of the steps and of itself (Zeiler, 2012)."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        *,
+        maximize: bool = False,
+        **hints: Any,
+    ) -> None:
+        settings = {"lr": lr, "rho": rho, "eps": eps, "weight_decay": weight_decay, "maximize": maximize}
+        super().__init__(params, settings, **hints)
+
+    def update(self, parameter: Tensor, gradient: Tensor, settings: Settings) -> None:
+        gradient, keep, eps = _with_decay(gradient, parameter, settings), settings["rho"], settings["eps"]
+        self.count(parameter)
+        square = _track(self.slot(parameter, "square_avg"), gradient * gradient, keep)
+        moved = self.slot(parameter, "acc_delta")
+        push = gradient * (moved + eps).sqrt() / (square + eps).sqrt()
+        _track(moved, push * push, keep)
+        parameter.sub_(push * settings["lr"])

@@ -46,10 +46,8 @@ def pad_packed_sequence(
     sequence: PackedSequence, batch_first: bool = False, padding_value: float = 0.0, total_length: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """The padded batch in its original order, and the lengths."""
-    padded, lengths = (
-        unpacked(sequence.data, sequence.batch_sizes, padding_value),
-        tensor(presence(sequence.batch_sizes).sum(0)),
-    )
+    padded = unpacked(sequence.data, sequence.batch_sizes, padding_value)
+    lengths = tensor(presence(sequence.batch_sizes).sum(0))
     if total_length is not None:
         if total_length < len(padded):
             raise ValueError(f"total_length {total_length} is less than the longest sequence, {len(padded)}")
@@ -59,14 +57,20 @@ def pad_packed_sequence(
     return padded.transpose(0, 1) if batch_first else padded, lengths
 
 
-def _lengthened(sequence: Tensor, length: int, value: float) -> Tensor:
-    return pad(sequence, [0] * (2 * sequence.ndim - 1) + [length - len(sequence)], value=value)
+def _lengthened(sequence: Tensor, length: int, value: float, side: str = "right") -> Tensor:
+    extra = length - len(sequence)
+    return pad(sequence, [0, 0] * (sequence.ndim - 1) + ([extra, 0] if side == "left" else [0, extra]), value=value)
 
 
-def pad_sequence(sequences: Sequence[Tensor], batch_first: bool = False, padding_value: float = 0.0) -> Tensor:
-    """Stacks sequences, each padded at its end to the longest."""
+def pad_sequence(
+    sequences: Sequence[Tensor], batch_first: bool = False, padding_value: float = 0.0, padding_side: str = "right"
+) -> Tensor:
+    """Stacks sequences, each padded to the longest at its end, or with "left" at its start."""
+    if padding_side not in ("left", "right"):
+        raise ValueError(f"padding_side must be 'left' or 'right', not {padding_side!r}")
     longest = max(map(len, sequences), default=0)
-    return stack([_lengthened(operand(each), longest, padding_value) for each in sequences], int(not batch_first))
+    rows = [_lengthened(operand(each), longest, padding_value, padding_side) for each in sequences]
+    return stack(rows, 0 if batch_first else 1)
 
 
 def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> PackedSequence:
