@@ -11,7 +11,7 @@ from einloom.ir.dtype import int64
 from einloom.ir.index import Index
 from einloom.ops.cast import to
 from einloom.ops.create import arange, ones_like, zeros
-from einloom.ops.gather import rows_at
+from einloom.ops.gather import table_rows
 from einloom.ops.norm import renorm
 from einloom.ops.pointwise import where
 from einloom.ops.scatter import scatter_reduce
@@ -40,7 +40,7 @@ def embedding(
     input, weight = operand(input), operand(weight)
     if weight.ndim != 2 or not -len(weight) <= (padding_idx or 0) < max(len(weight), 1):
         raise ValueError(f"embedding needs a matrix with a row {padding_idx or 0}, not shape {weight.shape}")
-    rows = rows_at(weight, input)
+    rows = table_rows(weight, input)
     if max_norm is not None:
         listed = rows.reshape(input.numel(), weight.shape[1])
         # As in PyTorch, the gradient is that by the new rows, and takes no account of the scaling.
@@ -48,7 +48,7 @@ def embedding(
         weight[input.flatten()] = listed
         rows = listed.reshape(rows.shape)
     if scale_grad_by_freq:
-        uses = rows_at(_occurrences(input, len(weight))[:, None], input)
+        uses = table_rows(_occurrences(input, len(weight))[:, None], input)
         rows = with_derivative(rows, to(rows, rows.dtype.compute) / uses)
     if padding_idx is None:
         return rows

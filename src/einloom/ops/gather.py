@@ -77,7 +77,7 @@ def take(input: Tensor, index: Tensor) -> Tensor:
     return operand(input).flatten()[operand(index)[None]][0]
 
 
-def rows_at(matrix: Tensor, index: Tensor) -> Tensor:
+def table_rows(matrix: Tensor, index: Tensor) -> Tensor:
     """The row of `matrix` for each element of `index`, which may not be negative."""
     axes = make_axes([*index.shape, matrix.shape[1]])
     return _read(matrix, axes, [_checked(index, axes[:-1], 0, len(matrix), wraps=False), axes[-1].index])

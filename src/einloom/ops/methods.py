@@ -143,7 +143,7 @@ class Methods:
     roll, rot90, frexp, fmax, fmin = shuffle.roll, shuffle.rot90, special.frexp, special.fmax, special.fmin
     random_, uniform_, normal_ = samplers.random_, samplers.uniform_, samplers.normal_
     bernoulli, multinomial = samplers.bernoulli, samplers.multinomial
-    kthvalue, quantile = quantiles.kthvalue, quantiles.quantile
+    kthvalue, nanmedian, quantile = quantiles.kthvalue, quantiles.nanmedian, quantiles.quantile
     masked_select, diagonal_scatter = scatters.masked_select, scatters.diagonal_scatter
     select_scatter, slice_scatter = scatters.select_scatter, scatters.slice_scatter
     renorm = renorm_ = norms.renorm

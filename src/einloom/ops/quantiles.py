@@ -1,4 +1,4 @@
-"""Order statistics other than the median."""
+"""Order statistics other than the plain median."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from einloom.ops.create import full
 from einloom.ops.norm import real
 from einloom.ops.pointwise import where
 from einloom.ops.reduce import Selected
-from einloom.ops.sort import sort
+from einloom.ops.sort import median, sort
 from einloom.ops.special import lerp
 
-__all__ = ["kthvalue", "quantile"]
+__all__ = ["kthvalue", "nanmedian", "quantile"]
 
 _ROUNDINGS = {"lower": "floor", "higher": "ceil", "nearest": "round"}
 
@@ -32,6 +32,18 @@ def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Sel
         raise ValueError(f"k must be from 1 to the size of the dimension, {rows.size(dim)}, not {k}")
     found = [each.narrow(dim, k - 1, 1) for each in sort(rows, dim)]
     return Selected(*(clone(each if keepdim and input.shape else each.squeeze(dim)) for each in found))
+
+
+@operator
+def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """`median` of the elements that are not NaN. It is NaN only if all are."""
+    input = operand(input)
+    if not input.numel() or not input.shape:
+        return median(input, dim, keepdim)
+    rows, along = (input.flatten(), 0) if dim is None else (input, dim)
+    middle = ((~rows.isnan()).sum(along, True) - 1).clamp(min=0) // 2  # NaN sorts last
+    found = [each.gather(along, middle) for each in sort(rows, along)]
+    return found[0][0] if dim is None else Selected(*(each if keepdim else each.squeeze(dim) for each in found))
 
 
 @operator
