@@ -17,7 +17,7 @@ CASES = [
     "x.clone().unsqueeze_(0).squeeze_().t_(), x.clone().fill_diagonal_(9), x.clone().bernoulli_(1.0)",
     "lib.isin(x, lib.tensor([1, 4])), lib.isin(x, (lib.arange(99.0) - 9).sqrt() * 2, invert=True), lib.isin(2, x)",
     "(lib.nn.utils.rnn.pad_sequence([x, x[:1]], padding_side='left'), x.nan_to_num(None), x.clone().clip_(1, 3))",
-    "(x - 1).sqrt().square().round().nanmedian(), *(x * (x / x)).nanmedian(1), x.nanmedian(0, True).values",
+    "((x - 1).sqrt().square().round().nanmedian(), *(x * (x / x)).nanmedian(1), x.nanmedian(0, True).values)",
     *(
         f"(info := lib.finfo(lib.{name})).bits, info.eps, info.max, info.min, info.tiny"
         for name in ("float16", "bfloat16", "float32", "float64")

@@ -6,13 +6,12 @@ from typing import Any
 
 from einloom.core.convert import operand
 from einloom.core.formula import element, is_number, refuse
-from einloom.core.operators import operator
 from einloom.core.layout import MemoryFormat
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
 from einloom.ir.dtype import float64
-from einloom.ops.cast import clone, to
+from einloom.ops.cast import clone, real, to
 from einloom.ops.create import full
-from einloom.ops.norm import real
 from einloom.ops.pointwise import where
 from einloom.ops.reduce import Selected
 from einloom.ops.sort import median, sort

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TypeVar
 
-from einloom.core.operators import operator
 from einloom.core.opened import is_open
+from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
 from einloom.nn.module import Module
 from einloom.nn.parameter import Parameter
