@@ -253,6 +253,7 @@ def test_factories(source):
         ("F.max_pool1d(a, 5)", ValueError, "does not fit"),
         ("F.cross_entropy(a, lib.tensor([0, 3]))", IndexError, "index 3 is out of range for dimension 1 of size 3"),
         ("F.cross_entropy(a, lib.tensor([0, -1]))", IndexError, "index -1 is out of range"),
+        ("F.multi_margin_loss(a, lib.tensor([1]))", ValueError, "one class for each row"),
         ("a.topk(4)", ValueError, "cannot take 4"),
         ("a.backward()", el.TraceError, "value_and_grad"),
         ("a.grad", AttributeError, "value_and_grad"),

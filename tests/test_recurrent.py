@@ -59,6 +59,12 @@ def test_cells_match_pytorch(name):
     check(*both(name, 3, 6), lambda lib, model, x: model(x * 2, model(x)), torch.randn(4, 3))
 
 
+def test_packed_integers_never_pass_through_a_float():
+    rnn = el.nn.utils.rnn
+    packed = rnn.pack_sequence([el.tensor([3]), el.tensor([2**60 + 1, 1])], enforce_sorted=False).to("cpu")
+    assert rnn.pad_packed_sequence(packed, True, -1.0)[0].tolist() == [[3, -1], [2**60 + 1, 1]]
+
+
 def test_packing():
     x, lengths = torch.randn(4, 5, 2), torch.tensor([5, 3, 3, 1])
     compare(

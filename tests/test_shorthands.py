@@ -34,3 +34,8 @@ def described(value):
 def test_it_matches_pytorch(source):
     ours, theirs = (eval(source, {"lib": lib, "x": lib.arange(6.0).view(2, 3)}) for lib in (el, torch))
     assert [*map(described, ours)] == [*map(described, theirs)]
+
+
+def test_every_method_with_a_trailing_underscore_is_an_in_place_form():
+    methods = {name: each for name, each in vars(el.Tensor).items() if name[-1] == "_" and name[0] != "_"}
+    assert len(methods) > 100 and not [name for name, each in methods.items() if each is vars(el.Tensor).get(name[:-1])]

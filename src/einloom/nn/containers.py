@@ -173,3 +173,6 @@ class ParameterDict(_Dict):
     def __init__(self, parameters: Any = None) -> None:
         super().__init__()
         self.update(parameters or ())
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._entries().get(key, default)

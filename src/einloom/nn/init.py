@@ -114,21 +114,23 @@ def _normal_quantile(share: Tensor) -> Tensor:
     return where(share < 0.5, x, -x)
 
 
-def _fans(tensor: Tensor) -> dict[str, int]:
+def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, int]:
+    """It has PyTorch's name, by which many layers call it."""
     if tensor.ndim < 2:
         raise ValueError(f"a fan-in and a fan-out need two dimensions or more, not shape {tensor.shape}")
     area = math.prod(tensor.shape[2:])
-    return {"fan_in": tensor.shape[1] * area, "fan_out": tensor.shape[0] * area}
+    return tensor.shape[1] * area, tensor.shape[0] * area
 
 
 def _xavier(tensor: Tensor, gain: float) -> float:
-    return gain * math.sqrt(2 / sum(_fans(tensor).values()))
+    return gain * math.sqrt(2 / sum(_calculate_fan_in_and_fan_out(tensor)))
 
 
 def _kaiming(tensor: Tensor, slope: float, mode: str, nonlinearity: str) -> float:
     if mode.lower() not in ("fan_in", "fan_out"):
         raise ValueError(f"mode must be 'fan_in' or 'fan_out', not {mode!r}")
-    return calculate_gain(nonlinearity, slope) / math.sqrt(_fans(tensor)[mode.lower()])
+    fan_in, fan_out = _calculate_fan_in_and_fan_out(tensor)
+    return calculate_gain(nonlinearity, slope) / math.sqrt(fan_in if mode.lower() == "fan_in" else fan_out)
 
 
 def _uniform_with_std(tensor: Tensor, std: float, generator: Generator | None) -> Tensor:
@@ -196,7 +198,8 @@ def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
 @_initialiser
 def orthogonal_(tensor: Tensor, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
     """Fills with a random matrix whose rows or columns are orthonormal. Dimensions after the first count as one."""
-    _fans(tensor)
+    if tensor.ndim < 2:
+        raise ValueError(f"orthogonal_ needs two dimensions or more, not shape {tensor.shape}")
     rows, columns = len(tensor), tensor.numel() // len(tensor)
     q, r = np.linalg.qr(randn(max(rows, columns), min(rows, columns), generator=generator, dtype=float64).numpy())
     q = q * np.sign(np.diag(r)) * gain  # without the signs, the distribution would not be uniform

@@ -125,12 +125,13 @@ class Embedding(Module):
         self.weight = declared(shape, start, 1, device, dtype) if _weight is None else Parameter(_weight)
 
     @classmethod
-    def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, **options: Any) -> Self:
-        """A layer over a given table, which is trained only without `freeze`."""
+    def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, *args: Any, **options: Any) -> Self:
+        """A layer over a given table, which is trained only without `freeze`. The rest goes to the constructor."""
         table = operand(embeddings)
         if table.ndim != 2:
             raise ValueError(f"the embeddings must be a matrix, not shape {table.shape}")
-        return cls(table.shape[0], table.shape[1], _weight=table, **options).requires_grad_(not freeze)
+        options["_weight"] = table
+        return cls(table.shape[0], table.shape[1], *args, **options).requires_grad_(not freeze)
 
     def reset_parameters(self) -> None:
         restart(partial(_normal_rows, self.padding_idx), 1, self.weight)

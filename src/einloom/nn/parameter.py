@@ -28,7 +28,7 @@ class Parameter(Weight):
 
     __slots__ = ("_frozen",)
 
-    def __init__(self, data: Any, requires_grad: bool = True) -> None:
+    def __init__(self, data: Any = (), requires_grad: bool = True) -> None:
         become(self, asarray(data))
         self.requires_grad = requires_grad
 
@@ -45,6 +45,7 @@ class Parameter(Weight):
         self._frozen = not value
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freezes or thaws the parameter."""
         self.requires_grad = requires_grad
         return self
 

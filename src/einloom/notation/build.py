@@ -37,7 +37,12 @@ class Semiring:
 
 
 class Block:
-    """One einsum with no segments left: a choice of one segment for each segmented axis of the result."""
+    """One einsum with no segments left: a choice of one segment for each segmented axis of the result.
+
+    `members` are the operands that take part, `reads` their indices, and `writes` the indices of the result, in which
+    the block has `shape` and begins at `starts`. `over` holds the axes that are read but not written, and `ranked`
+    those that number the terms of a cell for `argmax`.
+    """
 
     def __init__(self, solved: Solved, operands: Sequence[Tensor], choice: Sequence[int]) -> None:
         self.solved, spec = solved, solved.spec
@@ -55,7 +60,7 @@ class Block:
         self.shape = solved.shape(tuple(result))
         self.chosen, self.others = chosen, others - chosen
         self.members = [(term, tensor) for term, tensor in zip(spec.operands, operands) if self.takes_part(term)]
-        if any(isinstance(part, int) for part in chosen):
+        if any(isinstance(part, int) for part in chosen):  # an unnamed segment is neutral
             self.members = []
         plain = [item for term, _ in self.members for item in term if not isinstance(item, Segments)]
         self.mentioned = {name for item in (*plain, *result) for name in item.names}
@@ -75,6 +80,7 @@ class Block:
         )
 
     def takes_part(self, term: Term) -> bool:
+        """Whether an operand belongs here, and not only to the segments that were not chosen."""
         return all(
             self.others.isdisjoint(item.names)
             or (isinstance(item, Segments) and not self.others.issuperset(item.names))
@@ -138,6 +144,7 @@ class Block:
         return None if strides is None else view(tensor, self.shape, strides, flat.const)
 
     def node(self, semiring: Semiring) -> Node:
+        """Solves `writes` for the result's cell, so that windows and diagonals in the result need no scatter."""
         if not self.members or not volume(self.axes.values()):
             return neutral(self.shape, semiring)
         factors = [node(tensor)[index] for (_, tensor), index in zip(self.members, self.reads)]

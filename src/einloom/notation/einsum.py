@@ -18,7 +18,7 @@ from einloom.ir.dtype import DType, as_dtype
 from einloom.ir.expr import Expr, Load, Reduce
 from einloom.ir.graph import Formula, Node
 from einloom.ir.rewrite import Rewriter
-from einloom.notation.build import Semiring, blocks
+from einloom.notation.build import Block, Semiring, blocks
 from einloom.notation.solve import Solved, solve_spec
 
 __all__ = ["concat_sum", "einmax", "einsum", "outer_sum", "solve", "tropical"]
@@ -65,6 +65,17 @@ def _scalar_function(
     return apply, result.dtype
 
 
+def _combines(combine: Combine, parts: Sequence[Block], promoted: DType) -> tuple[list[Any], DType]:
+    """How each block combines its operands' values, and the dtype that all of them give together."""
+    found: list[Any] = [combine] * len(parts)
+    samples = []
+    for place, part in enumerate(parts):
+        if callable(combine) and part.members:
+            found[place], dtype = _scalar_function(combine, [tensor.dtype for _, tensor in part.members])
+            samples.append(wrap(graph.full((), 0, dtype)))
+    return found, result_type(*samples) if samples else promoted
+
+
 def _solved(spec: str, operands: Sequence[Any], sizes: dict[str, Any]) -> tuple[Solved, list[Any]]:
     if len(operands) == 1 and isinstance(operands[0], list | tuple) and all(isinstance(x, Tensor) for x in operands[0]):
         operands = operands[0] or operands
@@ -75,6 +86,7 @@ def _solved(spec: str, operands: Sequence[Any], sizes: dict[str, Any]) -> tuple[
 
 
 def _close(solved: Solved, values: Sequence[Any]) -> None:
+    """Gives each open operand the shape of its term. Its fan-in is the product of its reduced axes."""
     kept = {name for item in solved.spec.result for name in item.names}
     for term, value in zip(solved.spec.operands, values):
         fan_in = 1
@@ -117,29 +129,19 @@ def einsum(
         tensors = [wrap(graph.convert(as_node(t), promoted)) for t in tensors]
     parts = blocks(solved, tensors)
 
+    # Where no two values meet, the spec only moves them: they keep their dtype, and may need no copy.
     moves = not callable(combine) and reduce in ("sum", "prod", "max", "min", "mean")
     moves = moves and all(len(part.members) <= 1 and not part.reduces for part in parts)
     if moves and len(parts) == 1 and parts[0].members and (result := parts[0].as_view()) is not None:
         return result
-    semirings = []
-    for part in parts:
-        function, combined = combine, promoted
-        if callable(combine) and part.members:
-            function, combined = _scalar_function(combine, [tensor.dtype for _, tensor in part.members])
-        name = "sum" if moves and reduce == "mean" else reduce
-        semirings.append((function, name, combined))
-    if callable(combine):
-        used = [each for part, (_, _, each) in zip(parts, semirings) if part.members]
-        promoted = result_type(*(wrap(graph.full((), 0, each)) for each in used)) if used else promoted
+    combines, promoted = _combines(combine, parts, promoted)
     final = promoted if moves else reduction_dtype(reduce, promoted)
-    nodes = [
-        part.node(Semiring(function, name, promoted, final)) for part, (function, name, _) in zip(parts, semirings)
-    ]
+    name = "sum" if moves and reduce == "mean" else reduce
+    nodes = [part.node(Semiring(each, name, promoted, final)) for part, each in zip(parts, combines)]
     if len(parts) == 1:
         return wrap(nodes[0])
-    return wrap(
-        joined(solved.shape(solved.spec.result), [(part.starts, each) for part, each in zip(parts, nodes)], final)
-    )
+    pieces = [(part.starts, each) for part, each in zip(parts, nodes)]
+    return wrap(joined(solved.shape(solved.spec.result), pieces, final))
 
 
 def solve(spec: str, /, *operands: Any, **sizes: Any) -> dict[str, Any]:

@@ -106,6 +106,7 @@ def _row_ranks(spec: Spec, shapes: Shapes, names: Sequence[str], given: Mapping[
                 raise spec.error("the ranks of these rows are too tangled to solve; give some as sizes", 0)
             yield from solutions({**known, row: rank})
 
+    # A second solution shows which rows are ambiguous.
     found = list(islice(solutions({name: len(size) for name, size in given.items() if isinstance(size, tuple)}), 2))
     if not found:
         shape = shapes[stuck[-1]]
@@ -143,6 +144,8 @@ def _written_out(spec: Spec, ranks: Mapping[Any, int]) -> tuple[Spec, dict[str, 
 
 
 class _Sizes:
+    """The sizes that are known so far, each with its origin for errors."""
+
     def __init__(self, spec: Spec, rows: Mapping[str, tuple[str, ...]]) -> None:
         self.spec = spec
         self.sizes: dict[str, int] = {}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from einloom.core.convert import operand
 from einloom.core.formula import (
     broadcast_shapes,
@@ -57,6 +59,8 @@ def multi_margin_loss(
     if p not in (1, 2) or input.ndim > 2:
         raise ValueError(f"multi_margin_loss takes p of 1 or 2 and at most a matrix, not {p} and {input.shape}")
     classes = input.shape[class_dim(input, weight)]
+    if target.ndim > 1 or target.numel() != math.prod(input.shape[:-1]):
+        raise ValueError(f"scores of shape {input.shape} need one class for each row, not shape {target.shape}")
     own = one_hot(target, classes) == 1
     hinges = (margin - where(own, input, 0).sum(-1, True) + input).relu() ** p
     losses = where(own, 0, hinges).mean(-1)

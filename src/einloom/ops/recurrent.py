@@ -95,7 +95,7 @@ def unpacked(data: Tensor, batch_sizes: Sequence[int], padding_value: float = 0.
     if present.sum() != len(data):
         raise ValueError(f"the batch sizes add up to {present.sum()}, but there are {len(data)} packed rows")
     rows = data[table(present.cumsum().reshape(present.shape) - 1)]
-    return where(table(present.reshape(*present.shape, *[1] * (data.ndim - 1))), rows, padding_value).to(data.dtype)
+    return rows.masked_fill(table(~present.reshape(*present.shape, *[1] * (data.ndim - 1))), padding_value)
 
 
 @operator

@@ -66,9 +66,9 @@ def _resolved(sizes: Sequence[Any], total: int, what: object) -> Shape:
 
 
 @_view
-def strict_view(input: Tensor, *shape: Any) -> Tensor:
+def strict_view(input: Tensor, *size: Any) -> Tensor:
     """The same memory in another shape. It is an error if the strides do not allow that."""
-    full = _resolved(shape, input.numel(), f"shape {input.shape}")
+    full = _resolved(size, input.numel(), f"shape {input.shape}")
     strides = input._layout.strides_as(full)
     if strides is None:
         raise ValueError(f"shape {input.shape} with strides {input.stride()} has no view of shape {full}; use reshape")
@@ -165,14 +165,16 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
 
 
 @_view
-def expand(input: Tensor, *sizes: Any) -> Tensor:
+def expand(input: Tensor, *size: Any) -> Tensor:
     """Repeats dimensions of size 1, and adds leading ones, without a copy. -1 keeps a size."""
-    wanted = as_shape(sizes, least=-1)
+    wanted = as_shape(size, least=-1)
     added = len(wanted) - input.ndim
-    shape = [input.shape[dim - added] if size == -1 and 0 <= added <= dim else size for dim, size in enumerate(wanted)]
+    shape = [input.shape[dim - added] if n == -1 and 0 <= added <= dim else n for dim, n in enumerate(wanted)]
     if added < 0 or -1 in shape or broadcast_shapes(shape, input.shape) != tuple(shape):
         raise ValueError(f"cannot expand shape {input.shape} to {wanted}")
-    return view(input, shape, [0] * added + [s * (size != 1) for size, s in zip(input.shape, input._layout.strides)])
+    return view(
+        input, shape, [0] * added + [stride * (n != 1) for n, stride in zip(input.shape, input._layout.strides)]
+    )
 
 
 def broadcast_to(input: Tensor, size: Sequence[int]) -> Tensor:

@@ -294,6 +294,11 @@ class Adadelta(Optimizer):
         settings = {"lr": lr, "rho": rho, "eps": eps, "weight_decay": weight_decay, "maximize": maximize}
         super().__init__(params, settings, **hints)
 
+    def check(self, settings: Settings) -> None:
+        super().check(settings)
+        if settings["rho"] > 1:
+            raise ValueError(f"rho must be between 0 and 1, not {settings['rho']}")
+
     def update(self, parameter: Tensor, gradient: Tensor, settings: Settings) -> None:
         gradient, keep, eps = _with_decay(gradient, parameter, settings), settings["rho"], settings["eps"]
         self.count(parameter)

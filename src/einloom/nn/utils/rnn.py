@@ -26,6 +26,13 @@ class PackedSequence(NamedTuple):
     sorted_indices: Tensor | None = None
     unsorted_indices: Tensor | None = None
 
+    def to(self, *args: Any, **kwargs: Any) -> PackedSequence:
+        """The same sequences, with `Tensor.to` applied to their data."""
+        data, orders = self.data.to(*args, **kwargs), (self.sorted_indices, self.unsorted_indices)
+        return PackedSequence(
+            data, self.batch_sizes, *(each if each is None else each.to(data.device) for each in orders)
+        )
+
 
 def pack_padded_sequence(
     input: Tensor, lengths: Any, batch_first: bool = False, enforce_sorted: bool = True
