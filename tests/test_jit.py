@@ -1,6 +1,9 @@
 """A compiled function is traced rarely, and is never stale."""
 
+import array
+import copy
 import dataclasses
+import functools
 import gc
 import math
 import sys
@@ -258,3 +261,41 @@ def test_a_list_that_contains_itself_raises():
     items.append(items)
     with pytest.raises(RecursionError):
         el.jit(len)(items)
+
+
+def test_dict_keys_that_are_equal_but_of_different_types_select_versions():
+    keys = el.jit(list)
+    assert [type(keys({key: 0})[0]) for key in (1, True, 1.0)] == [int, bool, float]
+
+
+@pytest.mark.parametrize("make", [bytearray, functools.partial(array.array, "i")])
+def test_buffers_that_python_reads_are_guarded(make):
+    factors = make([1])
+    function = el.jit(lambda x: x * factors[0])
+    function(ONE)
+    factors[0] = 3
+    assert function(ONE).tolist() == [3, 3]
+
+
+def test_a_run_time_float_can_be_copied_and_divided_with_a_remainder():
+    function = el.jit(
+        lambda x, settings: x * sum(divmod(copy.deepcopy(settings)["k"], 2)) + divmod(9, settings["k"])[1]
+    )
+    assert [function(ONE, {"k": k})[0].item() for k in (5.0, 7.0)] == [7, 6]
+
+
+def test_an_array_that_the_function_makes_is_never_shared_between_calls():
+    function = el.jit(lambda: (np.zeros(2), el.asarray(np.zeros(2)), el.asarray(np.zeros(3))[1:]))
+    for each in function():
+        each[0] = 1
+    assert [each.tolist() for each in function()] == [[0, 0]] * 3
+    with pytest.raises(el.TraceError, match="array that it makes itself"):
+        el.jit(lambda x: el.asarray(np.zeros(2, np.float32)).add_(x) * 1)(ONE)
+
+
+def test_an_array_that_the_function_reaches_is_written_and_returned_as_it_is():
+    total = np.zeros(2, np.float32)
+    function = el.jit(lambda x: (el.asarray(total).add_(x), total))
+    function(ONE)
+    tensor, same = function(ONE)
+    assert same is total and np.shares_memory(tensor, total) and total.tolist() == [2, 2]

@@ -116,3 +116,34 @@ def test_the_dirichlet_gradient(beta, generator):
         el.tensor([2.0, beta])
     )
     np.testing.assert_allclose(mean, np.array([beta, -2]) / (2 + beta) ** 2, rtol=0.03)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: el.randperm(257, dtype=el.uint8),
+        lambda: el.randperm(2050, dtype=el.float16),
+        lambda: el.normal(0.0, -1.0, (2,)),
+        lambda: el.normal(el.zeros(2), el.tensor([1.0, -1.0])),
+        lambda: el.zeros(2).normal_(0, -1),
+        lambda: el.zeros(2).uniform_(-3e38, 3e38),
+        lambda: el.zeros(2).uniform_(0, np.inf),
+    ],
+)
+def test_parameters_that_would_give_wrong_samples_are_refused(call):
+    with pytest.raises((ValueError, OverflowError), match=r"cannot hold|non-negative|does not fit"):
+        call()
+
+
+def test_weights_whose_sum_overflows(generator):
+    weights = el.tensor([1e308, 1e308, 0], dtype=el.float64)
+    assert set(el.multinomial(weights, 99, True, generator=generator).tolist()) == {0, 1}
+    assert el.multinomial(el.ones(2, 1), 3, True).tolist() == [[0] * 3] * 2
+
+
+def test_the_keywords_of_pytorch():
+    assert el.randint(high=1, size=(2,)).tolist() == el.zeros(size=(2,)).tolist() == [0, 0]
+    assert el.rand(size=(2, 3)).shape == (2, 3) and el.arange(end=2).tolist() == [0, 1]
+    assert el.normal(1.0, 0.0, (1,), dtype=el.float64).dtype is el.float64
+    assert el.bernoulli(el.zeros(2, dtype=el.int64), 1.0).tolist() == [1, 1]
+    assert (fresh := el.Generator("cpu")).seed() == fresh.initial_seed()

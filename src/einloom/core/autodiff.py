@@ -141,9 +141,7 @@ def _differentiate(
     kwargs: dict[str, Any],
 ) -> tuple[Any, Any, Any]:
     places = [argnums] if isinstance(argnums, int) else list(argnums)
-    if not all(-len(args) <= place < len(args) for place in places) or len(
-        {place % len(args) for place in places}
-    ) < len(places):
+    if len({place % len(args) for place in places if -len(args) <= place < len(args)}) < len(places):
         raise ValueError(f"argnums={argnums} must name distinct arguments among the {len(args)} positional ones")
     variables = _Variables(tuple(args[place] for place in places))
 
@@ -193,7 +191,8 @@ def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux
     @functools.wraps(function, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         with tracing():
-            return _differentiate(function, argnums, has_aux, args, kwargs)[slice(2, 0, -1) if has_aux else 2]
+            _, aux, gradients = _differentiate(function, argnums, has_aux, args, kwargs)
+            return (gradients, aux) if has_aux else gradients
 
     return differentiated
 
@@ -202,18 +201,13 @@ def jvp(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence
     """`(function(*primals), its derivative along tangents)`, and then `aux` with `has_aux`."""
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError("jvp takes the primals and the tangents as tuples, with one item for each argument")
-
-    def run() -> tuple[Any, ...]:
+    with tracing():
         variables = _Variables(tuple(primals))
         result, aux = _split_aux(variables.call(function), has_aux)
         outputs = [as_node(leaf) for leaf in tree.leaves(stored(result))]
         found = push_forward(outputs, variables.seeds(tuple(tangents)))
-        return (result, restored(result, tree.refill(stored(result), map(_zeros_if_none, found, outputs))), aux)[
-            : 2 + has_aux
-        ]
-
-    with tracing():
-        return run()
+        change = restored(result, tree.refill(stored(result), map(_zeros_if_none, found, outputs)))
+        return (result, change, aux) if has_aux else (result, change)
 
 
 def _snapshot(trace: EagerTrace, nodes: list[Node]) -> tuple[list[Node], dict[Node, Tensor]]:
@@ -250,4 +244,4 @@ def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> A
             seeds = [(out, _seed(value, out, "cotangent")) for out, value in given if out.dtype.is_floating_point]
             return variables.gradients(pull_back(seeds, here[count:]))
 
-    return (result, pullback, aux)[: 2 + has_aux]
+    return (result, pullback, aux) if has_aux else (result, pullback)

@@ -63,8 +63,16 @@ def operand(value: Any) -> Tensor:
     return from_dlpack(value)
 
 
-def as_argument(value: Any) -> Any:
-    """What a traced function sees for a leaf of its arguments: tensors for arrays, and Python's numbers for NumPy's."""
-    if isinstance(value, np.generic):
-        return value.item()
-    return operand(value) if is_array(value) else value
+def _is_foreign(value: Any) -> bool:
+    return not isinstance(value, Tensor) and (isinstance(value, np.generic) or is_array(value))
+
+
+def _adopted(value: Any) -> Any:
+    return value if not _is_foreign(value) else value.item() if isinstance(value, np.generic) else operand(value)
+
+
+def as_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """What a traced function sees: tensors for arrays, and Python's numbers for NumPy's."""
+    if any(map(_is_foreign, tree.leaves((*args, *kwargs.values())))):
+        return tree.map_leaves(_adopted, (args, kwargs))
+    return args, kwargs

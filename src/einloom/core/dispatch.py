@@ -12,6 +12,7 @@ from einloom.core import tree
 from einloom.core.guards import Watch, rebinding
 from einloom.core.keys import UNTRACEABLE, keys_for
 from einloom.core.script import MISS, Number
+from einloom.core.temporaries import without_temporaries
 from einloom.core.tensor import Tensor, TraceError, active
 from einloom.core.trace import Trace
 from einloom.core.version import Recording
@@ -71,6 +72,7 @@ class Dispatcher:
         return result
 
     def count_version(self, key: tuple[Any, ...], watch: Watch, arguments: list[Any]) -> None:
+        """Logs, once, why a function is traced so often. `arguments` name the parts of the key."""
         (last_key, last_watch), self.last = self.last, (key, watch)
         self.traced += 1
         if self.traced == LOGGED_VERSION and last_watch:
@@ -84,6 +86,7 @@ class Dispatcher:
             )
 
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Recording, Watch | None]:
+        """Traces a call. For a guarded function it also gives the Python state that the trace depends on."""
         trace = Trace()
         proxies: list[Any] = []
         static = [self.function]
@@ -100,7 +103,8 @@ class Dispatcher:
             return proxies[-1]
 
         args, kwargs = given = tree.map_leaves(stand_in, (args, kwargs))
-        passed, before = tree.leaves(given), Watch(static) if self.keys.guarded else None
+        passed = tree.leaves(given)
+        before = Watch(static) if self.keys.guarded else None
         with trace.recording():
             result = self.function(*args, **kwargs)
         if before is None:
@@ -111,4 +115,4 @@ class Dispatcher:
             raise rebinding(label)
         after = Watch(static)
         after.ignore_growth(before)
-        return Recording(trace, result, proxies), after
+        return Recording(trace, without_temporaries(result, trace, after.arrays), proxies), after

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from einloom.core.layout import address_of, bytes_at, layout_of
-from einloom.core.tensor import Tensor, TraceError, active, concrete, from_array, make
+from einloom.core.tensor import Tensor, TraceError, active, concrete, from_array, over
 from einloom.ir.dtype import DType, bfloat16
 from einloom.runtime.buffers import Array
 from einloom.runtime.cuda.driver import STREAM
@@ -76,13 +76,18 @@ def _from_gpu(source: Any, number: int) -> Tensor:
     if start % dtype.itemsize:
         raise ValueError(f"this {layout.dtype.name} array on {gpu.device} is not aligned to its elements")
     memory = DeviceArray(gpu, start, (layout.span,), dtype, owner)
-    return make(layout, layout.array(memory, -layout.lowest), memory, -layout.lowest)
+    return over(layout, memory, -layout.lowest)
 
 
 def from_dlpack(source: Any) -> Tensor:
     """A tensor that shares the memory of any object with `__dlpack__`."""
-    if isinstance(source, Tensor | np.ndarray):
-        return source if isinstance(source, Tensor) else from_array(np.asarray(source).view())
+    if isinstance(source, Tensor):
+        return source
+    if isinstance(source, np.ndarray):
+        made = from_array(np.asarray(source).view())
+        if trace := active.get():
+            trace.borrowed.append(made._array)
+        return made
     if not hasattr(source, "__dlpack__"):
         raise TypeError(f"{type(source).__name__} does not support DLPack; einloom.tensor copies any data")
     if getattr(source, "requires_grad", False):

@@ -12,7 +12,7 @@ from einloom.codegen.machine import host_target
 from einloom.compiler.pipeline import make_plan
 from einloom.core.layout import Layout, span_of
 from einloom.core.offload import load_on_gpu
-from einloom.core.tensor import Tensor, active, become, make
+from einloom.core.tensor import Tensor, active, become, over
 from einloom.core.trace import Cell, Trace
 from einloom.ir import expr as ex
 from einloom.ir import graph
@@ -129,7 +129,7 @@ class EagerTrace(Trace):
                 memory = span_of(region.owner._array, region.shift, region.end - region.start)
             else:
                 memory = memories[cell]
-            become(tensor, make(tensor._layout, tensor._layout.array(memory, offset), memory, offset))
+            become(tensor, over(tensor._layout, memory, offset))
         self.known.clear()
         self.release()
 

@@ -25,9 +25,21 @@ from einloom.runtime.hosts import native
 
 
 def _size(count: int) -> str:
-    return (
-        f"{count} B" if count < 10_000 else f"{count / 1e3:.0f} kB" if count < 10_000_000 else f"{count / 1e6:.0f} MB"
-    )
+    if count < 10_000:
+        return f"{count} B"
+    return f"{count / 1e3:.0f} kB" if count < 10_000_000 else f"{count / 1e6:.0f} MB"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def _schedule(nest: Nest) -> str:
+    if nest.transposed:
+        return "transpose"
+    if nest.tiled:
+        return "register tile"
+    return "pack" if nest.panel or nest.period else "loops"
 
 
 class KernelReport:
@@ -63,12 +75,10 @@ class KernelReport:
 
     def _loops(self, nest: Nest, levels: tuple[Level, ...]) -> str:
         def loop(level: Level) -> str:
-            step = (
-                f"{level.unroll}x{nest.lanes} lanes"
-                if level.axis is nest.vector
-                else f"{level.unroll}" * (level.unroll > 1)
-            )
-            return f"{self._number(level.extent)}{f' by {step}' * bool(step)}"
+            extent = self._number(level.extent)
+            if level.axis is nest.vector:
+                return f"{extent} by {level.unroll}x{nest.lanes} lanes"
+            return f"{extent} by {level.unroll}" if level.unroll > 1 else str(extent)
 
         return "[" + ", ".join(map(loop, levels)) + "]"
 
@@ -76,17 +86,9 @@ class KernelReport:
         parts = ex.walk(each.value for each in nest.stores)
         operations = " ".join(dict.fromkeys(part.op for part in parts if isinstance(part, Apply)))
         reductions = [f"{part.op} over {self._loops(nest, nest.over)}" for part in parts if isinstance(part, Reduce)]
-        kind = (
-            "transpose"
-            if nest.transposed
-            else "register tile"
-            if nest.tiled
-            else "pack"
-            if nest.panel or nest.period
-            else "loops"
-        )
         places = ", ".join("scratch" if getattr(each.target, "in_scratch", False) else "memory" for each in nest.stores)
-        return f"{' '.join([kind, self._loops(nest, nest.loops), *reductions[:1]])}: {operations or 'load'} -> {places}"
+        loops = " ".join([_schedule(nest), self._loops(nest, nest.loops), *reductions[:1]])
+        return f"{loops}: {operations or 'load'} -> {places}"
 
     def __str__(self) -> str:
         kernel, number = self.launch.kernel, self._number
@@ -94,7 +96,7 @@ class KernelReport:
             f"{number(span.extent)} by {number(span.chunk)}{f' in steps of {number(span.step)}' if span.step else ''}"
             for span in kernel.spans
         ]
-        header = f"{self.tasks} task{'s' * (self.tasks != 1)}{f' over tiles [{chr(44).join(tiles)}]' * bool(tiles)}"
+        header = _counted(self.tasks, "task") + (f" over tiles [{','.join(tiles)}]" if tiles else "")
         return "\n  ".join([header, *map(self._stage, kernel.prologue + kernel.body)])
 
 
@@ -113,10 +115,8 @@ class GridReport:
         return assembly(self.llvm, self.launch.kernel.target)
 
     def __str__(self) -> str:
-        shared = f", {_size(self.launch.shared)} shared" * bool(self.launch.shared)
-        return (
-            f"{self.blocks} block{'s' * (self.blocks != 1)} of {self.threads} threads{shared}\n  {self.launch.summary}"
-        )
+        shared = f", {_size(self.launch.shared)} shared" if self.launch.shared else ""
+        return f"{_counted(self.blocks, 'block')} of {self.threads} threads{shared}\n  {self.launch.summary}"
 
 
 class Explanation:

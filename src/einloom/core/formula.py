@@ -100,11 +100,8 @@ def element(value: Any, index: Sequence[Index], dtype: DType | None = None) -> E
     """The element of a tensor or a number at `index`, broadcast, and converted as if to a tensor of `dtype`."""
     if is_number(value):
         dtype = dtype or result_type(value)
-        if (
-            not isinstance(value, float)
-            and not dtype.is_floating_point
-            and not -(1 << 63) <= value < 1 << 63 + (dtype is uint64)
-        ):
+        is_whole = not (isinstance(value, float) or dtype.is_floating_point)
+        if is_whole and not int64.lowest <= value <= (uint64 if dtype is uint64 else int64).highest:
             raise OverflowError(f"{value} does not fit in {dtype.name}")
         return current().number(value, dtype.compute)
     source = node(value)

@@ -6,6 +6,7 @@ module or an optimiser, and those attributes of other objects whose names occur 
 
 from __future__ import annotations
 
+import array
 import dis
 import functools
 import operator
@@ -67,6 +68,10 @@ def _is_installed(namespace: Mapping[str, Any]) -> bool:
     return "-packages" in file or file.startswith(os.path.dirname(os.__file__))
 
 
+def _is_slot(kind: type, name: str) -> bool:
+    return not name.startswith("__") and isinstance(getattr(kind, name, None), types.MemberDescriptorType)
+
+
 @functools.lru_cache(1024)
 def _names(code: types.CodeType) -> tuple[list[str], list[str]]:
     """The globals that code names, and the strings that it may use as attribute names."""
@@ -100,6 +105,7 @@ class Watch:
         self.sized: list[tuple[Any, int]] = []
         self.long: list[tuple[Any, list[Any]]] = []
         self.arrays: list[Any] = []
+        self.buffers: list[Any] = []
         self.attributes = {"__call__", "__getitem__", "__getattr__", "__iter__", "__len__", "__init__"}
         self.objects: list[Any] = []
         self.seen: dict[int, Any] = {}
@@ -115,20 +121,17 @@ class Watch:
     def item(self, holder: Any, key: Any, label: str, run_time: bool = False) -> None:
         if (id(holder), key) in self.slots:
             return
-        subclass = isinstance(holder, dict) and type(holder) is not dict
-        read = functools.partial(dict.__getitem__ if subclass else operator.getitem, holder, key)
-        self.add(
-            _Slot(label, "dict.__getitem__({0}, {1})" if subclass else "{0}[{1}]", holder, key, read(), read, run_time)
-        )
+        if isinstance(holder, dict) and type(holder) is not dict:  # its own `__getitem__` may change what it holds
+            template, read = "dict.__getitem__({0}, {1})", functools.partial(dict.__getitem__, holder, key)
+        else:
+            template, read = "{0}[{1}]", functools.partial(operator.getitem, holder, key)
+        self.add(_Slot(label, template, holder, key, read(), read, run_time))
 
     def attribute(self, holder: Any, name: str, label: str) -> None:
         if (id(holder), name) not in self.slots:
+            read = functools.partial(getattr, holder, name)
             with suppress(AttributeError, ValueError):  # an empty slot or cell
-                self.add(
-                    _Slot(
-                        label, "getattr({0}, {1})", holder, name, getattr(holder, name), lambda: getattr(holder, name)
-                    )
-                )
+                self.add(_Slot(label, "getattr({0}, {1})", holder, name, read(), read))
 
     def add(self, slot: _Slot) -> None:
         self.slots[id(slot.holder), slot.key] = slot
@@ -140,6 +143,8 @@ class Watch:
         self.seen[id(value)] = value
         if isinstance(value, np.ndarray):
             self.arrays.append(value)
+        elif isinstance(value, bytearray | memoryview | array.array):
+            self.buffers.append(value)
         elif isinstance(value, types.FunctionType):
             self.function(value)
         elif isinstance(value, types.MethodType):
@@ -151,7 +156,8 @@ class Watch:
         elif isinstance(value, types.BuiltinMethodType):
             self.pending.append(value.__self__)
         elif isinstance(value, types.ModuleType):
-            self.objects += [value] * _is_users(vars(value))
+            if _is_users(vars(value)):
+                self.objects.append(value)
         elif isinstance(value, type):
             self.objects += [
                 kind for kind in value.__mro__ if _is_users(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
@@ -206,9 +212,7 @@ class Watch:
         for name in sorted(self.attributes):
             if name in namespace:
                 self.item(namespace, name, f"the attribute {name!r} of {owner}")
-            elif isinstance(getattr(type(holder), name, None), types.MemberDescriptorType) and not name.startswith(
-                "__"
-            ):
+            elif _is_slot(type(holder), name):
                 self.attribute(holder, name, f"the attribute {name!r} of {owner}")
 
     def changed(self) -> str | None:
@@ -227,6 +231,7 @@ class Watch:
         self.sized = [(holder, length) for holder, length in self.sized if lengths.get(id(holder), length) == length]
 
     def conditions(self, trace: Trace) -> list[str]:
+        """Python expressions that are all true while the snapshot holds."""
         name = trace.script.constant
         found = [f"len({name(holder)}) == {length}" for holder, length in self.sized]
         for slot in self.slots.values():
@@ -241,10 +246,11 @@ class Watch:
                 found.append(f"{source} is {name(slot.value)}")
         found += [f"{name(_same_items)}({name(view)}, {name(items)})" for view, items in self.long]
         regions = [cell.region for cell in trace.regions if cell.region and not cell.region.is_argument]
-        for array in self.arrays:  # an array that no kernel reads has been read by Python
-            start, end = byte_bounds(array)
+        for each in self.arrays:  # an array that no kernel reads has been read by Python
+            start, end = byte_bounds(each)
             if not any(max(start, region.start) < min(end, region.end) for region in regions):
-                found.append(f"{name(array)}.tobytes() == {name(array.tobytes())}")
+                found.append(f"{name(each)}.tobytes() == {name(each.tobytes())}")
+        found += [f"bytes({name(each)}) == {name(bytes(each))}" for each in self.buffers]
         return found
 
 

@@ -6,10 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from einloom.core import tree
-from einloom.core.convert import as_argument, is_array
+from einloom.core.convert import as_arguments
 from einloom.core.dispatch import Dispatcher
-from einloom.core.tensor import Tensor, active
+from einloom.core.tensor import active
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -33,8 +32,7 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
     def cold(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if active.get() is None:
             return dispatcher.compile_and_run(args, kwargs)
-        if any(is_array(leaf) and not isinstance(leaf, Tensor) for leaf in tree.leaves((args, kwargs))):
-            args, kwargs = tree.map_leaves(as_argument, (args, kwargs))
+        args, kwargs = as_arguments(args, kwargs)
         return function(*args, **kwargs)
 
     return functools.update_wrapper(dispatcher.entry(cold), function, updated=())

@@ -78,8 +78,8 @@ class Keys:
             return UNTRACEABLE
         if isinstance(value, Tensor):  # an open one
             return _Identity(value)
-        if found := tree.branches(value):
-            return type(value), found[0], self.key(tuple(found[1]), {}, leaves)
+        if found := tree.branches(value):  # a dict's keys 1 and True are equal, so their types count too
+            return type(value), found[0], tuple(map(type, found[0])), self.key(tuple(found[1]), {}, leaves)
         if isinstance(value, np.generic):
             return self.part(value.item(), leaves)
         if is_array(value):

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from einloom.core import names, opened, tree
-from einloom.core.convert import as_argument, is_array
+from einloom.core.convert import as_arguments, is_array
 from einloom.core.dispatch import Dispatcher, Handler
 from einloom.core.dlpack import from_dlpack
 from einloom.core.eager import tracing
@@ -51,12 +51,13 @@ def _operator(formula: Callable[..., R], pointwise: bool) -> Callable[..., R]:
     rule = getattr(formula, "follows", same_shape if pointwise else None)
 
     def traced(*args: Any, out: Any = None, **kwargs: Any) -> Any:
-        named = first_among(names.is_named, args, kwargs) is not None
+        tensors = [each for each in tree.tensors((*args, *kwargs.values(), out)) if each._layout is not OPEN]
+        named = any(each._layout.names for each in tensors) and first_among(names.is_named, args, kwargs) is not None
         outermost = current().placement is None  # inside a formula, only the compiler chooses orders
-        with placed(formula, args, kwargs, out):
+        with placed(formula, tensors, kwargs.get("device")):
             result = names.call(formula, pointwise, args, kwargs) if named else formula(*args, **kwargs)
             if rule and outermost and out is None:
-                return ordered(result, rule, (args, kwargs))
+                return ordered(result, rule, tensors)
         return result if out is None else store_result(out, result)
 
     dispatcher = Dispatcher(traced, guarded=False, integers=pointwise)
@@ -72,8 +73,8 @@ def _operator(formula: Callable[..., R], pointwise: bool) -> Callable[..., R]:
             return kind.apply(call, *args, **kwargs)
         if "out" in kwargs:
             kwargs["out"] = tree.map_leaves(lambda out: out if out is None else from_dlpack(out), kwargs["out"])
-        args, kwargs = tree.map_leaves(as_argument, (args, kwargs))
-        tensors = [leaf for leaf in tree.leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        args, kwargs = as_arguments(args, kwargs)
+        tensors = tree.tensors((*args, *kwargs.values()))
         if pointwise and tensors and all(tensor._layout is OPEN for tensor in tensors):
             return opened.derived(tensors, lambda: call(*args, **kwargs))
         with tracing():
@@ -136,12 +137,11 @@ def eager_operator(function: Callable[..., R]) -> Callable[..., R]:
 
     @functools.wraps(function)
     def call(*args: Any, out: Any = None, **kwargs: Any) -> R:
-        for arg in args or kwargs.values():  # the first one
-            if is_kind(arg):
-                return arg.apply(call, *args, out=out, **kwargs)
-            if names.is_named(arg):
-                return written(out, names.call(function, False, args, kwargs))
-            break
+        first: Any = args[0] if args else next(iter(kwargs.values()), None)
+        if is_kind(first):
+            return first.apply(call, *args, out=out, **kwargs)
+        if names.is_named(first):
+            return written(out, names.call(function, False, args, kwargs))
         return written(out, function(*args, **kwargs))
 
     return call

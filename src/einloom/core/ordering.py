@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from einloom.core import tree
 from einloom.core.layout import Layout, MemoryFormat
 from einloom.core.tensor import OPEN, Tensor, view
 from einloom.core.trace import Cell, current
@@ -36,18 +35,15 @@ def follows(rule: Rule) -> Callable[[F], F]:
     return mark
 
 
-def ordered(result: Any, rule: Rule, operands: Any) -> Any:
+def ordered(result: Any, rule: Rule, tensors: Sequence[Tensor]) -> Any:
     """A fresh row-major result, laid out by `rule`. Anything else stays as it is."""
     if not isinstance(result, Tensor) or result._layout is OPEN or result.ndim < 2:
         return result
-    tensors = [leaf for leaf in tree.leaves(operands) if isinstance(leaf, Tensor) and leaf._layout is not OPEN]
     lead = next((each._layout for each in tensors if rule(each._layout, result._layout)), None)
     if lead is None or lead.order == sorted(lead.order) or not result._layout.is_contiguous:
         return result
     trace, order = current(), MemoryFormat.preserve_format.order(lead)
-    if not isinstance(result._storage, Cell) or any(
-        trace.locate(each)[0] is trace.locate(result)[0] for each in tensors
-    ):
+    if not isinstance(result._storage, Cell) or trace.locate(result)[0] in [trace.locate(each)[0] for each in tensors]:
         return result
     axes = make_axes(result.shape)
     memory = trace.wrap(graph.formula([axes[dim] for dim in order], trace.read(result)[indices(axes)], result.dtype))

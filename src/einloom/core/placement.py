@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from einloom.core import tree
-from einloom.core.tensor import OPEN, Tensor
+from einloom.core.tensor import Tensor
 from einloom.core.trace import current
 from einloom.runtime.device import CPU, Device, DeviceError, as_device
 
@@ -21,8 +20,7 @@ def across_devices(formula: F) -> F:
     return formula
 
 
-def _common_device(formula: Callable[..., Any], operands: Any) -> Device:
-    tensors = [leaf for leaf in tree.leaves(operands) if isinstance(leaf, Tensor) and leaf._layout is not OPEN]
+def _common_device(formula: Callable[..., Any], tensors: Sequence[Tensor]) -> Device:
     if formula in _crossing:
         return tensors[0].device if tensors else CPU
     device = next((tensor.device for tensor in tensors if tensor.is_cuda), CPU)
@@ -36,17 +34,17 @@ def _common_device(formula: Callable[..., Any], operands: Any) -> Device:
 
 
 @contextmanager
-def placed(formula: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Iterator[None]:
+def placed(formula: Callable[..., Any], tensors: Sequence[Tensor], device: Any) -> Iterator[None]:
     """Puts what a formula makes on the device that its `device` option names, or else on that of its tensors.
 
     Inside an operator on a GPU, everything is on that GPU, so formulas need not mention devices.
     """
     trace = current()
     outer = trace.placement
-    if kwargs.get("device") is not None:
-        trace.placement = trace.use(as_device(kwargs["device"]))
+    if device is not None:
+        trace.placement = trace.use(as_device(device))
     elif outer in (None, CPU):
-        trace.placement = trace.use(_common_device(formula, (args, kwargs, out)))
+        trace.placement = trace.use(_common_device(formula, tensors))
     try:
         yield
     finally:

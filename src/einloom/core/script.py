@@ -38,7 +38,7 @@ class Script:
     def function(self, parameters: int, guards: list[str]) -> Callable[..., Any]:
         """`guards` are conditions that may raise, when what they look up is gone."""
         checks = [f" if not ({guard}): return MISS" for guard in guards]
-        opening = ["try:", *checks, "except (LookupError, ValueError, AttributeError): return MISS"] * bool(guards)
+        opening = ["try:", *checks, "except (LookupError, ValueError, AttributeError): return MISS"] if guards else []
         names = ", ".join(f"a{place}" for place in range(parameters))
         exec("\n ".join([f"def call({names}):", *opening, *self.lines]), self.namespace)
         return self.namespace.pop("call")
@@ -81,20 +81,24 @@ class Number:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(self.read(), dtype)
 
+    def __deepcopy__(self, memo: Any = None) -> Number:
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return operator.floordiv(self, other), operator.mod(self, other)
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return operator.floordiv(other, self), operator.mod(other, self)
+
     def __getattr__(self, name: str) -> Any:
-        getattr(self.value, name)
+        getattr(self.value, name)  # a failed look-up is not a read
         return getattr(self.read(), name)
 
 
-for _name, _symbol in {
-    "add": "+",
-    "sub": "-",
-    "mul": "*",
-    "truediv": "/",
-    "floordiv": "//",
-    "mod": "%",
-    "pow": "**",
-}.items():
+_ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
+for _name, _symbol in _ARITHMETIC.items():
     _function = getattr(operator, _name)
     setattr(Number, f"__{_name}__", _derived(f"{{0}} {_symbol} {{1}}", _function))
     setattr(Number, f"__r{_name}__", _derived(f"{{1}} {_symbol} {{0}}", lambda a, b, f=_function: f(b, a)))

@@ -175,10 +175,13 @@ class Tensor(Methods):
             values = values[np.ix_(*(np.r_[: edge + 1, -edge:0] if n > 2 * edge else range(n) for n in values.shape))]
         values = values.astype(self.dtype.compute.numpy, copy=False)
         text = np.array2string(values, precision=4, separator=", ", prefix="tensor(", threshold=0 if brief else None)
-        shape = f", shape={self.shape}" * (not self.numel() and self.ndim > 1)
-        dtype = f", dtype={self.dtype}" * (self.dtype.name not in ("float32", "int64", "bool"))
-        device = f", device='{self.device}'" * self.is_cuda
-        return f"tensor({text}{shape}{device}{dtype}{f', names={self.names}' * bool(self._layout.names)})"
+        notes = {
+            f"shape={self.shape}": not self.numel() and self.ndim > 1,
+            f"device='{self.device}'": self.is_cuda,
+            f"dtype={self.dtype}": self.dtype.name not in ("float32", "int64", "bool"),
+            f"names={self.names}": self._layout.names,
+        }
+        return f"tensor({', '.join([text, *(note for note, is_shown in notes.items() if is_shown)])})"
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
         """Raises an error that shows how to use `einloom.grad` instead."""
@@ -202,9 +205,12 @@ NO_TAPE = (
 )
 
 
+_IS_OPEN = "this tensor is open: it has no shape until einsum or a pointwise operation gives it one"
+
+
 class _NoLayout:
     def __getattr__(self, name: str) -> Any:
-        raise ValueError("this tensor is open: it has no shape until einsum or a pointwise operation gives it one")
+        raise ValueError(_IS_OPEN)
 
 
 OPEN: Any = _NoLayout()
@@ -216,14 +222,15 @@ def make(layout: Layout, array: Any, storage: Any, offset: Index | int = 0, kind
     return made
 
 
+def over(layout: Layout, memory: Any, offset: int = 0) -> Tensor:
+    """The concrete tensor that starts `offset` elements into contiguous memory."""
+    return make(layout, layout.array(memory, offset), memory, offset)
+
+
 def become(tensor: Tensor, other: Tensor) -> None:
     """Gives `tensor` the memory of `other`, and keeps its identity."""
-    tensor._layout, tensor._array, tensor._storage, tensor._offset = (
-        other._layout,
-        other._array,
-        other._storage,
-        other._offset,
-    )
+    tensor._layout, tensor._array = other._layout, other._array
+    tensor._storage, tensor._offset = other._storage, other._offset
 
 
 def from_array(array: Any) -> Tensor:
@@ -247,10 +254,8 @@ def transferred(tensor: Tensor, device: Device, non_blocking: bool = False) -> T
     old = concrete(tensor)._layout
     if CPU not in (old.device, device):
         return transferred(transferred(tensor, CPU), device)
-    layout, nbytes = (
-        make_layout(old.dtype, old.shape, old.strides, True, old.names, device),
-        old.size * old.dtype.itemsize,
-    )
+    layout = make_layout(old.dtype, old.shape, old.strides, True, old.names, device)
+    nbytes = old.size * old.dtype.itemsize
     memory, source = allocator_on(device, (old.size,), old.dtype.numpy)(), tensor._array
     if device is CPU:
         source.gpu.download(address_of(memory), source.address, nbytes)
@@ -258,7 +263,7 @@ def transferred(tensor: Tensor, device: Device, non_blocking: bool = False) -> T
         memory.gpu.start_upload(memory.address, address_of(source), nbytes, source)
     else:
         memory.gpu.upload(memory.address, address_of(source), nbytes)
-    return make(layout, layout.array(memory, 0), memory)
+    return over(layout, memory)
 
 
 def _unpickle(
@@ -273,7 +278,10 @@ def _unpickle(
 
 
 def concrete(tensor: Tensor) -> Tensor:
-    if tensor._array is None and tensor.shape is not None:
+    """The tensor, which must have memory."""
+    if tensor._array is None:
+        if tensor._layout is OPEN:
+            raise ValueError(_IS_OPEN)
         raise TraceError(
             "this tensor was made while a function was being traced, and has no value outside it. Return it from "
             "the function, or copy it into an existing tensor with `existing.copy_(tensor)`"
@@ -302,8 +310,7 @@ def view(
     if trace := active.get():
         tensor = trace.adopt(tensor)
         return trace.tensor(layout, tensor._storage, tensor._offset + shift)
-    offset = concrete(tensor)._offset + shift
-    return make(layout, layout.array(tensor._storage, offset), tensor._storage, offset)
+    return over(layout, concrete(tensor)._storage, tensor._offset + shift)
 
 
 def axis_number(dim: Any, ndim: int) -> int:

@@ -82,6 +82,7 @@ class Trace:
         self.numbers: dict[Any, tuple[Input, Any]] = {}
         self.merged: dict[Node, Node] = {}
         self.checks: dict[Node, Complaint] = {}
+        self.borrowed: list[Array] = []  # the NumPy arrays that the traced code made into tensors
         self.labels: dict[Node, str] = {}
         # For each enclosing `scan` or `vmap`: the value at its start of each older cell that it has touched.
         self.scopes: list[dict[Cell, Variable]] = []
@@ -298,6 +299,7 @@ class Trace:
         """Lets go of outside memory. Cells and their trace form cycles, which would hold it until a collection."""
         self.regions.clear()
         self.proxies.clear()
+        self.borrowed.clear()
 
     def resolved(self, nodes: list[Node]) -> list[Node]:
         """The nodes, reading merged memory through its one input."""

@@ -8,14 +8,17 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from einloom.core.state import Stateful
+from einloom.core.tensor import Tensor
+
+_PLAIN = frozenset([Tensor, int, float, bool, str, type(None)])  # the usual leaves
 
 
 def branches(tree: Any) -> tuple[tuple[Any, ...], Sequence[Any]] | None:
     """The keys and the children of a container, or None for a leaf."""
+    if type(tree) in _PLAIN or isinstance(tree, Stateful):
+        return None
     if isinstance(tree, tuple | list):
         return (), tree
-    if isinstance(tree, Stateful):
-        return None
     if isinstance(tree, dict):
         return tuple(tree), list(tree.values())
     if hasattr(type(tree), "__dataclass_fields__"):
@@ -45,8 +48,17 @@ def maker(tree: Any) -> Callable[[Iterable[Any]], Any]:
 
 
 def leaves(tree: Any) -> list[Any]:
-    found = branches(tree)
-    return [tree] if found is None else [leaf for child in found[1] for leaf in leaves(child)]
+    if (found := branches(tree)) is None:
+        return [tree]
+    flat = []
+    for child in found[1]:
+        flat += [child] if type(child) in _PLAIN else leaves(child)
+    return flat
+
+
+def tensors(tree: Any) -> list[Tensor]:
+    """The leaves that are tensors."""
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

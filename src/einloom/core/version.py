@@ -12,25 +12,22 @@ from einloom.compiler.pipeline import make_plan
 from einloom.compiler.plan import Plan
 from einloom.compiler.target import Target
 from einloom.core import tree
-from einloom.core.layout import Layout, span_of
+from einloom.core.layout import span_of
 from einloom.core.offload import load_on_gpu, plan_on_gpu
 from einloom.core.packed import packed
 from einloom.core.script import MISS, Number
-from einloom.core.tensor import Tensor, concrete, make
+from einloom.core.temporaries import Copied
+from einloom.core.tensor import Tensor, concrete, over
 from einloom.core.trace import Cell, Trace
 from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.graph import Node
 from einloom.ir.index import Index
 from einloom.runtime import runner
-from einloom.runtime.buffers import Array, before_write
+from einloom.runtime.buffers import before_write
 from einloom.runtime.cuda.memory import allocator_on
 from einloom.runtime.device import CPU, Device
 from einloom.runtime.executable import Argument, load
-
-
-def _view(layout: Layout, memory: Array, offset: int) -> Tensor:
-    return make(layout, layout.array(memory, offset), memory, offset)
 
 
 @dataclass
@@ -56,6 +53,8 @@ class Recording:
         name = self.trace.script.constant
         if type(value) is Number:
             return value.name
+        if type(value) is Copied:
+            return f"{name(value.array)}.copy('K')"
         if isinstance(value, Tensor) and isinstance(value._storage, Cell):
             if id(value) not in self.built:
                 self.built[id(value)] = self.tensor_source(value)
@@ -66,13 +65,9 @@ class Recording:
         if type(value) is dict:
             return "{" + "".join(f"{name(key)}: {child}, " for key, child in zip(found[0], children)) + "}"
         items = "".join(f"{child}, " for child in children)
-        return (
-            f"({items})"
-            if type(value) is tuple
-            else f"[{items}]"
-            if type(value) is list
-            else f"{name(tree.maker(value))}([{items}])"
-        )
+        if type(value) is tuple:
+            return f"({items})"
+        return f"[{items}]" if type(value) is list else f"{name(tree.maker(value))}([{items}])"
 
     def tensor_source(self, tensor: Tensor) -> str:
         name, layout = self.trace.script.constant, tensor._layout
@@ -92,7 +87,7 @@ class Recording:
                 f"{made}._array = {made}._storage = {memory}; {made}._offset = 0"
             )
         else:
-            self.after.append(f"{made} = {name(_view)}({name(layout)}, {memory}, {offset})")
+            self.after.append(f"{made} = {name(over)}({name(layout)}, {memory}, {offset})")
         return made
 
     def inputs(self) -> list[tuple[Node, Argument, str]]:
@@ -102,13 +97,14 @@ class Recording:
         for cell in self.trace.regions:
             region = cell.region
             assert region is not None
-            flags = (runner.WRITTEN * cell.written | runner.CHANGES * region.is_argument) * writes
+            flags = runner.WRITTEN if cell.written else 0
+            if writes and region.is_argument:  # with no write, no overlap matters
+                flags |= runner.CHANGES
             argument = Argument(runner.ARRAY, region.shift, region.end - region.start, flags)
             found.append((region.input, argument, f"{region.source}._array"))
         for node, number in self.trace.numbers.values():
-            found.append(
-                (node, Argument(runner.FLOAT if node.dtype.is_floating_point else runner.INTEGER), number.name)
-            )
+            kind = runner.FLOAT if node.dtype.is_floating_point else runner.INTEGER
+            found.append((node, Argument(kind), number.name))
         return found
 
     def program(self) -> tuple[list[Node], list[Node], dict[Node, Node], list[Node]]:
@@ -127,20 +123,24 @@ class Recording:
     def result_devices(self) -> list[Device]:
         return [key.device if isinstance(key, Cell) else CPU for key in self.results]
 
+    def loaded(self) -> tuple[Callable[..., Any], list[str]]:
+        """The function that runs the plan, and an expression for each of its inputs."""
+        inputs, name = self.inputs(), self.trace.script.constant
+        arguments, sources = [argument for _, argument, _ in inputs], [source for _, _, source in inputs]
+        if self.trace.device is not CPU:
+            given = [cell.device for cell in self.trace.regions] + [CPU] * len(self.trace.numbers)
+            run = load_on_gpu(self.trace.device, [*given, *self.result_devices()], arguments, *self.program())
+            return partial(run, list(self.trace.checks.values())), sources
+        plan = self.plan(host_target())
+        for number, packing in plan.packed:
+            sources.append(f"{name(packed)}({sources[number]}, {name(packing)}, {arguments[number].shift})")
+            arguments.append(Argument())
+        return load(plan, arguments), sources
+
     def compile(self, guards: list[str]) -> Callable[..., Any]:
         """A function of the call's leaves. It returns MISS, having done nothing, if this version does not apply."""
-        script, inputs, complaints = self.trace.script, self.inputs(), list(self.trace.checks.values())
-        name = script.constant
-        if self.trace.device is CPU:
-            plan = self.plan(host_target())
-            for number, packing in plan.packed:
-                _, argument, source = inputs[number]
-                inputs.append((packing, Argument(), f"{name(packed)}({source}, {name(packing)}, {argument.shift})"))
-            run = load(plan, [argument for _, argument, _ in inputs])
-        else:
-            given = [cell.device for cell in self.trace.regions] + [CPU] * len(self.trace.numbers)
-            how, devices = [argument for _, argument, _ in inputs], [*given, *self.result_devices()]
-            run = partial(load_on_gpu(self.trace.device, devices, how, *self.program()), complaints)
+        script, name, complaints = self.trace.script, self.trace.script.constant, list(self.trace.checks.values())
+        run, sources = self.loaded()
         for cell in self.trace.regions:
             if cell.written and (region := cell.region) and (region.is_argument or region.is_steady):
                 script.lines.append(f"{name(before_write)}({region.source}._array)")
@@ -155,11 +155,11 @@ class Recording:
 
         for place, (node, device) in enumerate(zip(self.results.values(), self.result_devices())):
             script.lines.append(f"r{place} = {name(allocator_on(device, node.shape, node.dtype.numpy))}()")
-        arguments = [*(source for _, _, source in inputs), *(f"r{place}" for place in range(len(self.results)))]
+        arguments = [*sources, *(f"r{place}" for place in range(len(self.results)))]
         leaves = "".join(f", a{place}" for place in range(len(self.proxies)))
         script.lines += [
-            f"status = {script.constant(run)}({', '.join(arguments)})",
-            f"if status is not None: return {script.constant(failed)}(status{leaves})",
+            f"status = {name(run)}({', '.join(arguments)})",
+            f"if status is not None: return {name(failed)}(status{leaves})",
             *self.after,
             f"return {self.returned}",
         ]

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix products, and the Vandermonde matrix."""
 
 from __future__ import annotations
 
@@ -79,9 +79,9 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
 @operator
 def compose(a: Tensor, b: Tensor, axes: int = 1) -> Tensor:
     """Contracts the last `axes` axes of `a` with the first of `b`."""
-    inner = " ".join(f"inner{n}" for n in range(axes))
     if axes < 0:
         raise ValueError(f"cannot contract {axes} axes")
+    inner = " ".join(f"inner{n}" for n in range(axes))
     return einsum(f"..left.. {inner}, {inner} ..right.. -> ..left.. ..right..", a, b)
 
 
@@ -118,7 +118,7 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
 def vander(x: Tensor, N: int | None = None, increasing: bool = False) -> Tensor:
     """The first `N` powers of a vector as columns, by default with the highest first."""
     x = operand(x)
-    count = len(x) if N is None else N
+    count = x.numel() if N is None else N
     if x.ndim != 1 or count < 0:
         raise ValueError(f"vander takes a vector and N >= 0, not shape {x.shape} and N={N}")
     powers = where(arange(count) == 0, 1, x[:, None]).cumprod(1)

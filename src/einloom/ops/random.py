@@ -29,7 +29,7 @@ from einloom.ir.expr import Expr
 from einloom.ir.graph import Shape
 from einloom.ir.index import ZERO, Index, fixed, ravel
 from einloom.ops.cast import in_format, on
-from einloom.ops.create import as_shape, chosen_dtype
+from einloom.ops.create import as_shape, chosen_dtype, shape_from
 from einloom.ops.join import stack
 from einloom.ops.pointwise import where
 from einloom.runtime.device import as_device
@@ -49,7 +49,9 @@ class Generator(Stateful):
     Its state stays on the CPU, and it serves every device with the same numbers.
     """
 
-    def __init__(self, seed: int | None = None, *, device: Any = "cpu") -> None:
+    def __init__(self, seed: int | str | None = None, *, device: Any = "cpu") -> None:
+        if isinstance(seed, str):  # PyTorch's only argument is the device
+            seed, device = None, seed
         self.device = as_device(device)
         self.key = from_data(secrets.randbits(64) if seed is None else builtin.index(seed) % (1 << 64), uint64)
         self.draws = from_data(0, uint64)
@@ -57,6 +59,10 @@ class Generator(Stateful):
     def manual_seed(self, seed: int) -> Generator:
         self.set_state(from_data([builtin.index(seed) % (1 << 64), 0], uint64))
         return self
+
+    def seed(self) -> int:
+        """Restarts from a seed that the operating system chooses, and returns it."""
+        return self.manual_seed(secrets.randbits(64)).initial_seed()
 
     def initial_seed(self) -> int:
         return int(self.key)
@@ -109,9 +115,8 @@ class Draw:
         self.number = _halves(current().count(generator.draws)[()] if at is None else element(at, (), uint64))
 
     def word(self, block: Index, which: Index) -> Expr:
-        low, high = (
-            _halves(ex.position(block)) if block.high >> 32 else (ex.position(block, uint32), ex.const(0, uint32))
-        )
+        is_wide = block.high >> 32
+        low, high = _halves(ex.position(block)) if is_wide else (ex.position(block, uint32), ex.const(0, uint32))
         return _word([*self.key, low, high, *self.number], which)
 
     def uniform(self, block: Index, part: Index, dtype: DType) -> Expr:
@@ -155,10 +160,15 @@ def _uniform(
 
 @takes_names
 def rand(
-    *size: Any, generator: Generator | None = None, dtype: Any = None, device: Any = None, out: Tensor | None = None
+    *sizes: Any,
+    size: Any = None,
+    generator: Generator | None = None,
+    dtype: Any = None,
+    device: Any = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Uniform random numbers in [0, 1)."""
-    return _uniform(as_shape(size), _real(dtype, out), generator, out=out, **on(device))
+    return _uniform(shape_from(sizes, size), _real(dtype, out), generator, out=out, **on(device))
 
 
 @operator
@@ -175,10 +185,15 @@ def _normal(shape: Shape, dtype: DType, generator: Generator | None, *, device: 
 
 @takes_names
 def randn(
-    *size: Any, generator: Generator | None = None, dtype: Any = None, device: Any = None, out: Tensor | None = None
+    *sizes: Any,
+    size: Any = None,
+    generator: Generator | None = None,
+    dtype: Any = None,
+    device: Any = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Random numbers from the standard normal distribution."""
-    return _normal(as_shape(size), _real(dtype, out), generator, out=out, **on(device))
+    return _normal(shape_from(sizes, size), _real(dtype, out), generator, out=out, **on(device))
 
 
 @eager_operator
@@ -214,7 +229,7 @@ def randint_like(input: Tensor, low: Any = None, high: Any = None, **options: An
 @takes_names
 @operator
 def randint(
-    low: int,
+    low: int = 0,
     high: Any = None,
     size: Any = None,
     *,
@@ -223,7 +238,9 @@ def randint(
     device: Any = None,
 ) -> Tensor:
     """Uniform random integers from `low` (0 if left out) up to but not including `high`."""
-    low, high, size = (0, low, high) if size is None else (0, low, size) if high is None else (low, high, size)
+    if size is None:
+        high, size = None, high
+    low, high = (0, low) if high is None else (low, high)
     dtype, shape = chosen_dtype(dtype, device, int64), as_shape([size])
     if not max(dtype.lowest, int64.lowest) <= low < high <= min(dtype.highest, int64.highest) + 1:
         raise ValueError(f"cannot draw {dtype.name} values from {low} up to {high}")

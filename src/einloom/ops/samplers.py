@@ -13,6 +13,7 @@ from einloom.core.formula import (
     broadcast_shapes,
     define,
     element,
+    is_number,
     node,
     refuse,
     result_type,
@@ -23,11 +24,13 @@ from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
 from einloom.ir import expr as ex
 from einloom.ir import graph
-from einloom.ir.dtype import float64, int32, int64
+from einloom.ir.dtype import DType, float64, int32, int64
 from einloom.ir.expr import Expr
 from einloom.ir.graph import Shape
 from einloom.ir.index import Index, fixed, indices, make_axes, ravel
 from einloom.ops.cast import real, to
+from einloom.ops.compare import searchsorted
+from einloom.ops.create import chosen_dtype, full
 from einloom.ops.pointwise import where
 from einloom.ops.random import PRECISION, Draw, Generator, rand, randint, randn
 
@@ -110,10 +113,8 @@ def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
 @operator
 def binomial(count: Tensor, prob: Tensor, generator: Generator | None = None) -> Tensor:
     """The number of successes in `count` trials that each have probability `prob`."""
-    shape, dtype = (
-        broadcast_shapes(operand(count).shape, operand(prob).shape),
-        result_type(count, real(prob, "binomial")),
-    )
+    shape = broadcast_shapes(operand(count).shape, operand(prob).shape)
+    dtype = result_type(count, real(prob, "binomial"))
     total, given = (to(operand(each), float64).detach().expand(shape) for each in (count, prob))
     refuse_any(
         ~((given >= 0) & (given <= 1) & (total >= 0) & total.isfinite()),
@@ -126,9 +127,8 @@ def binomial(count: Tensor, prob: Tensor, generator: Generator | None = None) ->
         spread, mode, odds = (n * p * (1 - p)).apply("sqrt"), ((n + 1) * p).apply("floor"), p / (1 - p)
         b = 1.15 + 2.53 * spread
         k, slope = _hormann(uniform(0), -0.0873 + 0.0248 * b + 0.01 * p, b, n * p + 0.5)
-        mass = (mode + 0.5) * _log((mode + 1) / (odds * (n - mode + 1))) + (n + 1) * ((k - mode) / (n - k + 1)).apply(
-            "log1p"
-        )
+        mass = (mode + 0.5) * _log((mode + 1) / (odds * (n - mode + 1)))
+        mass += (n + 1) * ((k - mode) / (n - k + 1)).apply("log1p")
         mass += (k + 0.5) * _log(odds * (n - k + 1) / (k + 1))
         mass += _stirling_error(mode) + _stirling_error(n - mode) - _stirling_error(k) - _stirling_error(n - k)
         accepted = (k >= 0) & (k <= n) & (_log(uniform(1) * (2.83 + 5.1 / b) * spread / slope) <= mass)
@@ -143,11 +143,26 @@ def binomial(count: Tensor, prob: Tensor, generator: Generator | None = None) ->
 
 
 @operator
-def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:
-    """1 with the given probabilities, and otherwise 0."""
-    chance = real(input, "bernoulli")
+def bernoulli(input: Tensor, p: float | None = None, *, generator: Generator | None = None) -> Tensor:
+    """1 with the given probabilities, and otherwise 0. With `p`, `input` gives only the shape and the dtype."""
+    input = operand(input)
+    chance = real(input, "bernoulli") if p is None else full(input.shape, p, dtype=float64)
     refuse_any(~((chance >= 0) & (chance <= 1)), "a probability must be between 0 and 1")
-    return to(rand(chance.shape, generator=generator, dtype=chance.dtype.compute) < chance, chance.dtype)
+    return to(rand(chance.shape, generator=generator, dtype=chance.dtype.compute) < chance, input.dtype)
+
+
+def _deviation(std: Any) -> Any:
+    message = "a standard deviation must be non-negative"
+    if not is_number(std):
+        refuse_any(~(operand(std) >= 0), message)
+    elif not std >= 0:
+        raise ValueError(f"{message}, not {std}")
+    return std
+
+
+def _exact_integers(dtype: DType) -> int:
+    """How many of the integers from 0 up a dtype holds without a gap, as far as int64 goes."""
+    return 2 ** PRECISION[dtype] + 1 if dtype.is_floating_point else int(min(dtype.highest, int64.highest)) + 1
 
 
 @operator
@@ -157,16 +172,21 @@ def normal(
     size: Sequence[int] | None = None,
     *,
     generator: Generator | None = None,
+    dtype: Any = None,
     device: Any = None,
 ) -> Tensor:
     """Normal samples with the given means and standard deviations."""
     shape = broadcast_shapes(*(getattr(each, "shape", ()) for each in (mean, std))) if size is None else size
-    return randn(shape, generator=generator, dtype=result_type(mean, std, 1.0)) * std + mean
+    dtype = chosen_dtype(dtype, device, result_type(mean, std, 1.0))
+    return to(randn(shape, generator=generator, dtype=dtype) * _deviation(std) + mean, dtype)
 
 
 @operator
 def randperm(n: int, *, generator: Generator | None = None, dtype: Any = int64, device: Any = None) -> Tensor:
     """The integers below `n`, in random order."""
+    dtype = chosen_dtype(dtype, device, int64)
+    if n > _exact_integers(dtype):
+        raise ValueError(f"{dtype.name} cannot hold every integer below {n}")
     return to(randint(int64.highest, (n,), generator=generator).argsort(), dtype)
 
 
@@ -183,16 +203,15 @@ def multinomial(
     if not replacement:  # a race of exponential clocks
         clocks = -(-rand(weights.shape, generator=generator, dtype=float64)).log1p()
         return where(weights > 0, weights / clocks, -1).topk(num_samples).indices
-    ends = weights.cumsum(-1)
+    ends = (weights / weights.amax(-1, True)).cumsum(-1)  # which cannot overflow
     targets = rand(*weights.shape[:-1], num_samples, generator=generator, dtype=float64) * ends[..., -1:]
-    return (ends[..., None, :-1] <= targets[..., None]).sum(-1)
+    return searchsorted(ends[..., :-1], targets, right=True)
 
 
 @operator
 def random_(input: Tensor, low: int | None = None, high: Any = ..., *, generator: Generator | None = None) -> Tensor:
     """Fills with uniform integers below a bound or between two. With none, up to the largest that is exact."""
-    dtype = input.dtype
-    top = 2 ** PRECISION[dtype] + 1 if dtype.is_floating_point else min(dtype.highest, int64.highest) + 1
+    dtype, top = input.dtype, _exact_integers(input.dtype)
     low, high = (0, low) if high is ... else (low or 0, high)
     return input.copy_(randint(low, top if high is None else high, input.shape, generator=generator, dtype=dtype))
 
@@ -202,10 +221,12 @@ def uniform_(input: Tensor, low: float = 0.0, high: float = 1.0, *, generator: G
     """Fills with uniform samples between two bounds."""
     if not low <= high:
         raise ValueError(f"the bounds {low} and {high} are not in order")
+    if max(-low, high, high - low) > real(input, "uniform_").dtype.largest_finite:
+        raise OverflowError(f"the range from {low} to {high} does not fit in {input.dtype.name}")
     return input.copy_(rand(input.shape, generator=generator, dtype=input.dtype) * (high - low) + low)
 
 
 @operator
 def normal_(input: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None) -> Tensor:
     """Fills with normal samples."""
-    return input.copy_(randn(input.shape, generator=generator, dtype=input.dtype.compute) * std + mean)
+    return input.copy_(randn(input.shape, generator=generator, dtype=input.dtype.compute) * _deviation(std) + mean)

@@ -79,23 +79,29 @@ _FREE = _free_count()
 _pool: dict[int, list[_Slot]] = {}  # by size, oldest first
 
 
-def _pooled(form: Form, size: int) -> Array:
-    for slot in _pool.get(size, ()):
-        array = slot.array
-        if getrefcount(array) == _FREE and slot.array is array:  # or else another thread has just taken the block
-            block = slot.block
-            return array if slot.form == form and not (block.is_shared or block.copies) else slot.renew(form)
-    peers = _pool.pop(size, [])[1 - MAX_BLOCKS :]
-    room = MAX_BYTES - size
+def _make_room(size: int) -> list[_Slot]:
+    """Forgets the oldest blocks until one more of a size fits. It takes out and returns the others of that size."""
+    peers, room = _pool.pop(size, [])[1 - MAX_BLOCKS :], MAX_BYTES - size
     peers = peers[max(len(peers) - room // size, 0) :]
     room -= size * len(peers)
     for other, slots in reversed(list(_pool.items())):
         room -= other * len(slots)
         if room < 0:
             _pool.pop(other, None)
+    return peers
+
+
+def _pooled(form: Form, size: int) -> Array:
+    for slot in _pool.get(size, ()):
+        array = slot.array
+        if getrefcount(array) == _FREE and slot.array is array:  # or else another thread has just taken the block
+            block = slot.block
+            return array if slot.form == form and not (block.is_shared or block.copies) else slot.renew(form)
+    peers = _make_room(size)
     slot = _Slot(size, form)
     array = slot.array
-    _pool[size] = [*peers, slot] * (size <= MAX_BYTES)
+    if size <= MAX_BYTES:
+        _pool[size] = [*peers, slot]
     return array
 
 

@@ -107,10 +107,12 @@ def _trim(folder: Path) -> None:
         with suppress(OSError):
             entries.append(((status := path.stat()).st_mtime, status.st_size, path))
     total = sum(size for _, size, _ in entries)
-    for _, size, path in sorted(entries) if total > MAX_BYTES else []:
-        if total > MAX_BYTES * 3 // 4:
-            with suppress(OSError):
-                path.unlink()
+    allowed = MAX_BYTES * 3 // 4 if total > MAX_BYTES else total
+    for _, size, path in sorted(entries):
+        if total <= allowed:
+            break
+        with suppress(OSError):
+            path.unlink()
         total -= size
 
 

@@ -15,6 +15,7 @@ from einloom.runtime.builtin import builtin
 from einloom.runtime.cache import machine_code
 
 STACK_BYTES = 48 << 10  # a smaller workspace lives on the native stack
+TASK_CYCLES = 20  # even an empty task counts towards the next poll for signals
 GIL_CYCLES = 400_000  # a shorter plan keeps the GIL, since getting it back can take longer than the plan
 
 
@@ -44,12 +45,7 @@ class _Encoder:
                 arguments = [word for base, offset in step.pointers for word in (first + base, offset)]
                 arguments += step.params
                 self.functions.append(code := machine_code(step.kernel))
-                header = (
-                    5 + len(arguments),
-                    code.address,
-                    step.tasks,
-                    int(step.cycles / step.tasks) + 20,
-                )
+                header = 5 + len(arguments), code.address, step.tasks, int(step.cycles / step.tasks) + TASK_CYCLES
                 self.words += [runner.LAUNCH, *header, *arguments]
             elif isinstance(step, Check):
                 self.words += [runner.CHECK, first + step.place.base, step.place.offset, step.number]
@@ -83,7 +79,8 @@ class _Encoder:
             old, new, spare = inputs + number, results + number, spares + number
             self.words += [runner.POINT, old, new, 0, runner.POINT, new, spare, 0, runner.POINT, spare, old, 0]
         for base, cursor in cursors:
-            self.words += [runner.POINT, base, base, cursor.step] * bool(cursor.step)
+            if cursor.step:
+                self.words += [runner.POINT, base, base, cursor.step]
         self.words += [runner.REPEAT, counter, len(self.words) - start]
 
 
