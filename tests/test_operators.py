@@ -254,6 +254,7 @@ def test_factories(source):
         ("F.cross_entropy(a, lib.tensor([0, 3]))", IndexError, "index 3 is out of range for dimension 1 of size 3"),
         ("F.cross_entropy(a, lib.tensor([0, -1]))", IndexError, "index -1 is out of range"),
         ("F.multi_margin_loss(a, lib.tensor([1]))", ValueError, "one class for each row"),
+        ("a.sum(lib.tensor(1))", TypeError, "a dimension is an integer"),
         ("a.topk(4)", ValueError, "cannot take 4"),
         ("a.backward()", el.TraceError, "value_and_grad"),
         ("a.grad", AttributeError, "value_and_grad"),

@@ -39,10 +39,14 @@ class Extremes(NamedTuple):
     max: Tensor
 
 
+def _is_empty(dim: Dims) -> bool:
+    return isinstance(dim, tuple | list) and not dim
+
+
 def split_axes(input: Tensor, dim: Dims, keepdim: bool) -> tuple[list[Axis], list[Axis], Expr]:
     """The axes of the result, the reduced axes, and the element at a point of both. No `dim` means all."""
     axes = make_axes(input.shape)
-    dims = range(input.ndim) if dim is None or dim in ((), []) else axis_numbers(dim, input.ndim)
+    dims = range(input.ndim) if dim is None or _is_empty(dim) else axis_numbers(dim, input.ndim)
     over = [axis for axis in axes if axis.id in dims]
     kept = [Axis(len(axes) + axis.id, 1) if axis in over else axis for axis in axes if keepdim or axis not in over]
     return kept, over, node(input)[indices(axes)]
@@ -50,7 +54,7 @@ def split_axes(input: Tensor, dim: Dims, keepdim: bool) -> tuple[list[Axis], lis
 
 def _reduce(name: str, input: Any, dim: Dims, keepdim: bool, dtype: Any = None) -> Tensor:
     input = to(operand(input), dtype=dtype)
-    if name in ("any", "all") and dim in ((), []):  # as in PyTorch, these two then reduce nothing
+    if name in ("any", "all") and _is_empty(dim):  # as in PyTorch, these two then reduce nothing
         input, dim, keepdim = input[None], 0, False
     kept, over, term = split_axes(input, dim, keepdim)
     result = input.dtype if dtype and input.dtype.is_integer and name != "mean" else reduction_dtype(name, input.dtype)
