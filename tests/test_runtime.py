@@ -1,6 +1,8 @@
 """Threads, processes, signals and memory."""
 
 import os
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 from checks import python, script
 
 import einloom as el
-from einloom.runtime import threads
+from einloom.runtime import buffers, threads
 
 linux = pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="it reads Linux's /proc")
 
@@ -219,3 +221,21 @@ def test_importing_loads_no_heavy_library():
         script("import sys; print({'torch', 'llvmlite', 'ml_dtypes', 'opt_einsum'} & set(sys.modules))").strip()
         == "set()"
     )
+
+
+def test_python_threads_never_get_one_block_at_once():
+    def work(number):
+        shape = (100 + number % 2, 99)  # two forms of one size of block
+        for turn in range(3000):
+            mine = buffers.allocator(shape, np.dtype(np.int64))()
+            mine[0, 0] = mark = number << 32 | turn
+            time.sleep(0)
+            assert mine[0, 0] == mark and mine.shape == shape
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(6) as pool:
+            list(pool.map(work, range(6)))
+    finally:
+        sys.setswitchinterval(interval)

@@ -196,3 +196,23 @@ def test_results_are_laid_out_as_in_pytorch(source, rng):
         found = each(el.tensor(data).permute(0, 3, 1, 2))
         assert found.stride() == wanted.stride()
         np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-5)
+
+
+def test_an_operator_takes_the_other_keywords_that_pytorch_does():
+    x = el.arange(6.0).view(2, 3)
+    assert x.sum(axis=0, keepdims=True).tolist() == [[3, 5, 7]] and el.cat([x, x], axis=1).shape == (2, 6)
+    assert x.reshape(shape=(3, 2)).shape == x.permute(dims=(1, 0)).shape == (3, 2)
+    assert x.split(split_size=1, axis=1)[0].shape == (2, 1) and x.repeat(repeats=(2, 1)).shape == (4, 3)
+    assert el.sum(x.to_sparse(), axis=1).to_dense().tolist() == [3, 12] and el.zeros(size=(2, 1)).shape == (2, 1)
+    assert el.einsum("i -> i axis", x[0], axis=2).shape == (3, 2)
+    with pytest.raises(TypeError, match="axis"):
+        x.sum(dim=0, axis=1)
+
+
+def test_an_eager_operator_takes_a_size_that_is_a_tensor():
+    x = el.tensor([1.0, 4.0, 2.0, 3.0])
+    assert [x.topk((x > bound).sum()).values.tolist() for bound in (3, 2)] == [[4], [4, 3]]
+    two = el.tensor(2)
+    assert el.arange(two).shape == el.randperm(two).shape == el.full((two,), 1.0).shape == el.eye(two)[0].shape == (2,)
+    with pytest.raises(el.TraceError, match="jit"):
+        el.jit(lambda x: x.topk((x > 2).sum()))(x)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from einloom.aten.packet import Packet, Table, factory, formula, plain, transposed
+from einloom.aten.packet import Packet, Table, factory, formula, plain, transposed, with_alpha
 from einloom.core.tensor import Tensor, axis_number
 from einloom.ir.dtype import bool_, float64, uint8
 from einloom.ops import (
@@ -55,10 +55,6 @@ _ALIKE = {
     storage: "as_strided",
     view: "detach diagonal permute select split squeeze t transpose unfold",
 }
-
-
-def _add(self: Any, other: Any, alpha: Any = None, **out: Any) -> Tensor:
-    return pointwise.add(self, other, alpha=alpha, **out)
 
 
 def _slice(self: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Tensor:
@@ -153,7 +149,7 @@ CORE: Table = {
     **{name: Packet(getattr(module, name)) for module, names in _ALIKE.items() for name in names.split()},
     **{name: factory(getattr(create, name)) for name in ("arange", "full")},
     **{name: factory(getattr(create, name), preserves=True) for name in ("empty_like", "full_like")},
-    "add": Packet(_add),
+    "add": with_alpha(pointwise.add),
     "alias": plain(lambda self: view.expand(self, self.shape)),
     "bernoulli": formula(_bernoulli),
     "constant_pad_nd": formula(lambda self, pad_, value=0: pad(self, pad_, "constant", value)),

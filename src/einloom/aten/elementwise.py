@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from einloom.aten.packet import Packet, Table, backward, derived, formula, in_place, pulled
+from einloom.aten.packet import Packet, Table, backward, derived, formula, in_place, pulled, with_alpha
 from einloom.core.autodiff import jvp
 from einloom.core.formula import broadcast_shapes
 from einloom.core.operators import eager_operator
@@ -16,10 +16,6 @@ from einloom.ops.pointwise import where
 REDUCTIONS = ("none", "mean", "sum")
 
 
-def _sub(self: Any, other: Any, alpha: Any = None, **out: Any) -> Tensor:
-    return pointwise.sub(self, other, alpha=alpha, **out)
-
-
 POINTWISE: Table = {
     **{name: Packet(getattr(logic, name)) for name in logic.__all__ if name.startswith("bitwise")},
     "__lshift__": Packet(logic.bitwise_left_shift),
@@ -29,8 +25,8 @@ POINTWISE: Table = {
     "mul": Packet(pointwise.mul),
     "positive": Packet(eager_operator(special.positive)),
     "rsub": Packet(special.rsub),
-    "sub": Packet(_sub),
-    "subtract": Packet(_sub),
+    "sub": with_alpha(pointwise.sub),
+    "subtract": with_alpha(pointwise.sub),
     "where": Packet(dynamic.where),
     "_s_where": Packet(where),
 }

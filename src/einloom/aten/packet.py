@@ -69,6 +69,15 @@ def factory(function: Callable[..., Tensor], preserves: bool = False) -> Packet:
     return Packet(shortcut(make, "device"))
 
 
+def with_alpha(function: Callable[..., Tensor]) -> Packet:
+    """`add` or `sub`, whose `alpha` ATen also takes by position."""
+
+    def adapter(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        return function(*args[:2], alpha=args[2], **kwargs) if len(args) == 3 else function(*args, **kwargs)
+
+    return Packet(in_front_of(function, adapter))
+
+
 def backward(function: Callable[..., Any]) -> Packet:
     return formula(function, "grad_input")
 

@@ -16,6 +16,7 @@ from einloom.core.dispatch import Dispatcher, Handler
 from einloom.core.dlpack import from_dlpack
 from einloom.core.eager import tracing
 from einloom.core.formula import store_result
+from einloom.core.keywords import respelled
 from einloom.core.kind import assigned, first_among, is_kind
 from einloom.core.ordering import ordered, same_shape
 from einloom.core.placement import placed
@@ -47,10 +48,15 @@ def written(out: Any, result: Any) -> Any:
     return _store(out, result)
 
 
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, Tensor) and value._array is not None and not value.shape
+
+
 def _operator(formula: Callable[..., R], pointwise: bool) -> Callable[..., R]:
     rule = getattr(formula, "follows", same_shape if pointwise else None)
 
     def traced(*args: Any, out: Any = None, **kwargs: Any) -> Any:
+        args, kwargs = respelled(formula, args, kwargs)
         tensors = [each for each in tree.tensors((*args, *kwargs.values(), out)) if each._layout is not OPEN]
         named = any(each._layout.names for each in tensors) and first_among(names.is_named, args, kwargs) is not None
         outermost = current().placement is None  # inside a formula, only the compiler chooses orders
@@ -67,9 +73,17 @@ def _operator(formula: Callable[..., R], pointwise: bool) -> Callable[..., R]:
         out = kwargs.get("out")
         if out is not None and active.get() is None and (is_kind(out) or any(map(_is_blank, tree.leaves(out)))):
             return written(out, call(*args, **kwargs | {"out": None}))
-        if (result := dispatcher.compile_and_run(args, kwargs)) is not MISS:
-            return result
+        try:
+            if (result := dispatcher.compile_and_run(args, kwargs)) is not MISS:
+                return result
+        except TraceError:  # the formula read a tensor, which is right for a size that comes as one
+            given = args, kwargs | {"out": None}
+            if not any(map(_is_scalar, tree.leaves(given))):
+                raise
+            args, kwargs = tree.map_leaves(lambda leaf: leaf.item() if _is_scalar(leaf) else leaf, given)
+            return call(*args, **kwargs | {"out": out})
         if (kind := first_among(is_kind, args, kwargs)) is not None:
+            args, kwargs = respelled(formula, args, kwargs)
             return kind.apply(call, *args, **kwargs)
         if "out" in kwargs:
             kwargs["out"] = tree.map_leaves(lambda out: out if out is None else from_dlpack(out), kwargs["out"])
@@ -111,6 +125,8 @@ def shortcut(function: Callable[P, R], *unless: str) -> Callable[P, R]:
     dispatcher = Dispatcher(function, guarded=False)
 
     def cold(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (plain := respelled(function, args, kwargs))[1].keys() != kwargs.keys():
+            return call(*plain[0], **plain[1])
         if all(kwargs.get(keyword) is None for keyword in ("out", *unless)):
             with suppress(TraceError):  # such as a size that is a tensor
                 if (result := dispatcher.compile_and_run(args, kwargs)) is not MISS:
@@ -127,9 +143,10 @@ def in_front_of(function: Callable[..., Any], adapter: Handler) -> Callable[...,
 
     So a call that `function` has compiled can go straight to its version.
     """
-    if dispatcher := _dispatchers.get(function):
-        return dispatcher.entry(adapter)
-    return lambda *args, **kwargs: adapter(args, kwargs)
+    if (dispatcher := _dispatchers.get(function)) is None:
+        return lambda *args, **kwargs: adapter(args, kwargs)
+    _dispatchers[call := dispatcher.entry(adapter)] = dispatcher
+    return call
 
 
 def eager_operator(function: Callable[..., R]) -> Callable[..., R]:
@@ -137,6 +154,8 @@ def eager_operator(function: Callable[..., R]) -> Callable[..., R]:
 
     @functools.wraps(function)
     def call(*args: Any, out: Any = None, **kwargs: Any) -> R:
+        if kwargs:
+            args, kwargs = respelled(function, args, kwargs)
         first: Any = args[0] if args else next(iter(kwargs.values()), None)
         if is_kind(first):
             return first.apply(call, *args, out=out, **kwargs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from einloom.nn import functional as F
 from einloom.nn.stateless import Stateless
-from einloom.ops.dropout import check_probability
+from einloom.ops.random import check_probability
 
 __all__ = ["AlphaDropout", "Dropout", "Dropout1d", "Dropout2d", "Dropout3d"]
 

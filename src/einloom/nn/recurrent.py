@@ -10,7 +10,7 @@ from einloom.nn.module import Module
 from einloom.nn.parameter import declared, fan_in_uniform, infer, restart, size_of
 from einloom.nn.utils.rnn import PackedSequence
 from einloom.ops.create import zeros
-from einloom.ops.dropout import check_probability
+from einloom.ops.random import check_probability
 from einloom.ops.recurrent import CELLS, State, cell, recurrence
 
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]

@@ -44,11 +44,8 @@ def _moved(input: Tensor, dtype: DType, device: Device, non_blocking: bool) -> T
     """The tensor on another device. Any conversion is the GPU's work."""
     if active.get():
         return converted(input, dtype, **on(device))
-    if (
-        not input._layout.is_dense
-        or input._layout.span != input.numel()
-        or (device is CPU and dtype is not input.dtype)
-    ):
+    has_gaps = not input._layout.is_dense or input._layout.span != input.numel()
+    if has_gaps or (device is CPU and dtype is not input.dtype):
         input = converted(input, dtype if device is CPU else input.dtype)
     return to(transferred(input, device, non_blocking), dtype)
 
@@ -83,7 +80,7 @@ def to(
     memory_format: MemoryFormat | None = None,
 ) -> Tensor:
     """The tensor in a dtype, on a device, or like another tensor. It is the same tensor if nothing changes."""
-    flags = []
+    flags = []  # `non_blocking` and `copy`, by position
     for target in targets:
         if type(target) is DType:
             dtype = target
@@ -103,7 +100,8 @@ def to(
     dtype = input.dtype if dtype is None else as_dtype(dtype)
     if device is not None and as_device(device) is not input.device:
         input, copy = _moved(input, dtype, as_device(device), non_blocking or flags[:1] == [True]), False
-    laid_out = memory_format in (None, MemoryFormat.preserve_format) or input.is_contiguous(memory_format)
-    if dtype is input.dtype and laid_out and not copy:
-        return input
-    return converted(input, dtype) if memory_format is None else _formatted(input, dtype, memory_format)
+    changes = copy or dtype is not input.dtype
+    if memory_format is None:
+        return converted(input, dtype) if changes else input
+    is_laid_out = memory_format is MemoryFormat.preserve_format or input.is_contiguous(memory_format)
+    return _formatted(input, dtype, memory_format) if changes or not is_laid_out else input

@@ -45,13 +45,6 @@ def as_shape(sizes: Sequence[Any], least: int = 0) -> Shape:
     return shape
 
 
-def shape_from(sizes: Sequence[Any], size: Any) -> Shape:
-    """A factory's shape, which comes by position or as `size=`."""
-    if sizes and size is not None:
-        raise TypeError("the shape was given both by position and as `size`")
-    return as_shape(sizes if size is None else [size])
-
-
 def chosen_dtype(dtype: Any, device: Any, default: DType | Tensor | None = None) -> DType:
     """`dtype` if it is given, or else `default`, which may be an `out` tensor, or else float32."""
     if device is not None:
@@ -113,23 +106,23 @@ def full(size: Sequence[int], fill_value: Any, *, dtype: Any = None, device: Any
 
 @shortcut
 @takes_names
-def zeros(*sizes: Any, size: Any = None, dtype: Any = None, device: Any = None, out: Tensor | None = None) -> Tensor:
+def zeros(*size: Any, dtype: Any = None, device: Any = None, out: Tensor | None = None) -> Tensor:
     """A tensor of zeros, float32 by default."""
-    return full(shape_from(sizes, size), 0, dtype=chosen_dtype(dtype, None, out), out=out, **on(device))
+    return full(as_shape(size), 0, dtype=chosen_dtype(dtype, None, out), out=out, **on(device))
 
 
 @shortcut
 @takes_names
-def ones(*sizes: Any, size: Any = None, dtype: Any = None, device: Any = None, out: Tensor | None = None) -> Tensor:
+def ones(*size: Any, dtype: Any = None, device: Any = None, out: Tensor | None = None) -> Tensor:
     """A tensor of ones, float32 by default."""
-    return full(shape_from(sizes, size), 1, dtype=chosen_dtype(dtype, None, out), out=out, **on(device))
+    return full(as_shape(size), 1, dtype=chosen_dtype(dtype, None, out), out=out, **on(device))
 
 
 @shortcut
 @takes_names
-def empty(*sizes: Any, size: Any = None, dtype: Any = None, device: Any = None, out: Tensor | None = None) -> Tensor:
+def empty(*size: Any, dtype: Any = None, device: Any = None, out: Tensor | None = None) -> Tensor:
     """A tensor to be overwritten. It holds zeros, so that no earlier data can leak through it."""
-    return zeros(*sizes, size=size, dtype=dtype, device=device, out=out)
+    return zeros(*size, dtype=dtype, device=device, out=out)
 
 
 @eager_operator

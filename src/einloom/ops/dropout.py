@@ -9,15 +9,10 @@ from einloom.core.tensor import Tensor
 from einloom.ops import random
 from einloom.ops.create import ones
 from einloom.ops.pointwise import where
-from einloom.ops.random import Generator, rand
+from einloom.ops.random import Generator, check_probability, rand
 from einloom.ops.window import of_rank
 
 _SATURATION = -1.7580993408473766  # the limit of `selu` for large negative inputs
-
-
-def check_probability(p: float) -> None:
-    if not 0 <= p <= 1:
-        raise ValueError(f"the dropout probability must be between 0 and 1, not {p}")
 
 
 def _result(input: Tensor, dropped: Tensor, inplace: bool) -> Tensor:

@@ -19,7 +19,7 @@ from einloom.core.convert import from_data, operand
 from einloom.core.formula import broadcast_shapes, define, element
 from einloom.core.layout import MemoryFormat
 from einloom.core.names import takes_names
-from einloom.core.operators import eager_operator, operator
+from einloom.core.operators import eager_operator, operator, shortcut
 from einloom.core.state import Stateful
 from einloom.core.tensor import Tensor, active
 from einloom.core.trace import current
@@ -29,7 +29,7 @@ from einloom.ir.expr import Expr
 from einloom.ir.graph import Shape
 from einloom.ir.index import ZERO, Index, fixed, ravel
 from einloom.ops.cast import in_format, on
-from einloom.ops.create import as_shape, chosen_dtype, shape_from
+from einloom.ops.create import as_shape, chosen_dtype
 from einloom.ops.join import stack
 from einloom.ops.pointwise import where
 from einloom.runtime.device import as_device
@@ -158,17 +158,17 @@ def _uniform(
     return _drawn(shape, dtype, parts, lambda block, part: draw.uniform(block, part, dtype))
 
 
+@shortcut
 @takes_names
 def rand(
-    *sizes: Any,
-    size: Any = None,
+    *size: Any,
     generator: Generator | None = None,
     dtype: Any = None,
     device: Any = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Uniform random numbers in [0, 1)."""
-    return _uniform(shape_from(sizes, size), _real(dtype, out), generator, out=out, **on(device))
+    return _uniform(as_shape(size), _real(dtype, out), generator, out=out, **on(device))
 
 
 @operator
@@ -183,17 +183,17 @@ def _normal(shape: Shape, dtype: DType, generator: Generator | None, *, device: 
     return _drawn(shape, dtype, 16 // wide.itemsize, box_muller)
 
 
+@shortcut
 @takes_names
 def randn(
-    *sizes: Any,
-    size: Any = None,
+    *size: Any,
     generator: Generator | None = None,
     dtype: Any = None,
     device: Any = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Random numbers from the standard normal distribution."""
-    return _normal(shape_from(sizes, size), _real(dtype, out), generator, out=out, **on(device))
+    return _normal(as_shape(size), _real(dtype, out), generator, out=out, **on(device))
 
 
 @eager_operator
@@ -311,11 +311,15 @@ def bits_to_uniform(bits: Tensor, dtype: Any = float32, packed: bool = True) -> 
     return define((*outer, 16 // real.itemsize) if packed else outer, value, real)
 
 
+def check_probability(p: float) -> None:
+    if not 0 <= p <= 1:
+        raise ValueError(f"the dropout probability must be between 0 and 1, not {p}")
+
+
 @operator
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, *, generator: Generator | None = None) -> Tensor:
     """Zeroes each element with probability `p`, and scales the others to keep the mean."""
-    if not 0 <= p <= 1:
-        raise ValueError(f"the dropout probability must be between 0 and 1, not {p}")
+    check_probability(p)
     input = operand(input)
     if not training or p == 0:
         return input

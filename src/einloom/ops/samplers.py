@@ -185,7 +185,7 @@ def normal(
 def randperm(n: int, *, generator: Generator | None = None, dtype: Any = int64, device: Any = None) -> Tensor:
     """The integers below `n`, in random order."""
     dtype = chosen_dtype(dtype, device, int64)
-    if n > _exact_integers(dtype):
+    if int(n) > _exact_integers(dtype):
         raise ValueError(f"{dtype.name} cannot hold every integer below {n}")
     return to(randint(int64.highest, (n,), generator=generator).argsort(), dtype)
 
