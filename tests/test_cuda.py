@@ -18,7 +18,7 @@ from emulator import Driver, emulated
 from emulator.ptx import Kernel
 
 import einloom as el
-from einloom.core.convert import _described
+from einloom.core.dlpack import _described
 from einloom.runtime.cuda.gpu import block_size
 
 
