@@ -27,7 +27,8 @@ EVERYDAY += """
     argwhere atleast_1d atleast_2d atleast_3d baddbmm broadcast_tensors bucketize column_stack count_nonzero
     cross diag diag_embed diff dstack expand_as fliplr flipud hstack inner isclose kron meshgrid.list_of_tensors
     meshgrid.variadic_tensors new_full new_ones new_zeros ravel reshape_as searchsorted take_along_dim tensor_split
-    tensordot trace view_as vstack
+    tensordot trace view_as vstack aminmax deg2rad isin kthvalue nanmean nanmedian nansum quantile rad2deg
+    round.decimals_3 round.decimals_neg_3 signbit tril_indices triu_indices
 """.split()  # noqa: SIM905
 EVERYDAY += [
     f"nn.functional.{name}"

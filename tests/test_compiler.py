@@ -2,6 +2,7 @@
 
 import platform
 import re
+from operator import add, mul, sub
 
 import numpy as np
 import pytest
@@ -262,3 +263,23 @@ def test_layers_that_share_their_planning_keep_their_own_buffers(rng):
 
 def test_a_norm_of_rows_is_one_kernel():
     assert len(el.explain(F.layer_norm, el.zeros(1500, 700), [700]).kernels) == 1
+
+
+@pytest.mark.parametrize("combine", [add, sub, mul, lambda a, b: abs(a - b)])
+@pytest.mark.parametrize("odd", [(0, 0), (np.nan, 0), (np.inf, -np.inf), (np.inf, np.inf), (-np.inf, 0), (3e38, 3e38)])
+def test_a_large_maximum_of_pairs_notices_nan(combine, odd, rng):
+    a, b = whole_numbers(rng, 110, 100), whole_numbers(rng, 100, 105)
+    a[7, 31:33], b[31, 50:52] = odd
+    found = el.einsum("i k, k j -> i j", a, b, combine=combine, reduce="max")
+    np.testing.assert_array_equal(found, combine(a[..., None], b).amax(1))
+
+
+def test_short_and_long_sparse_rows_times_a_vector(rng):
+    dense = whole_numbers(rng, 1500, 900) * (torch.tensor(rng.random((1500, 900))) < 0.008)
+    dense[3], dense[4], vector = 1, 0, whole_numbers(rng, 900)
+    assert_close(el.tensor(dense).to_sparse_csr() @ vector, dense @ vector, 0)
+
+
+def test_the_gradients_of_one_operation_share_a_pass():
+    gradients = el.grad(lambda a, b: (a * b).sin().sum(), (0, 1))
+    assert len(el.explain(gradients, el.zeros(5000), el.zeros(5000)).kernels) == 1

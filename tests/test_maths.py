@@ -9,6 +9,8 @@ import torch
 from checks import script
 
 import einloom as el
+from einloom.core.operators import operator
+from einloom.ops.softmax import decay
 
 NAMES = ["exp", "log", "log2", "expm1", "log1p", "sin", "cos", "tanh", "sqrt", "rsqrt"]
 WIDER = {np.float32: np.float64, np.float64: np.longdouble}
@@ -104,3 +106,10 @@ def test_half_types_round_as_numpy_does(dtype):
         np.testing.assert_array_equal(
             el.tensor(x).to(dtype).numpy().astype(np.float32), x.astype(dtype.numpy).astype(np.float32)
         )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=extended)])
+def test_the_exp_inside_softmax_is_as_accurate(dtype):
+    with np.errstate(all="ignore"):
+        x = -np.abs(samples(dtype))
+        assert worst_error(operator(decay)(x).numpy(), np.exp(x.astype(WIDER[dtype]))) <= 2

@@ -105,9 +105,11 @@ def _writers(x):
     """A call of every in-place method of a dense tensor, and of each other way to write."""
     one, index, mask = el.ones(x.shape, dtype=x.dtype), el.zeros(x.shape, dtype=el.int64), el.ones(x.shape).bool()
     arguments = [(), (one,), (one, one), (1, 0, 1), (mask, one), (mask, 1), (index, one), (0, index, one)]
-    arguments += [(0, index[0], one), (0, index[0], 1), (1,), (0, 1)]
+    arguments += [(0, index[0], one), (0, index[0], 1), (1,), (0, 1), (0, index, one, "sum")]
     for name in dir(el.Tensor):
-        if name.endswith("_") and not re.match("_|set_|.*resize", name):  # those rebind the tensor
+        if name.endswith("_") and not re.match(
+            "_|set_|.*resize|(un)?squeeze|t_|transpose|requires_grad", name
+        ):  # those write no element
             yield name, [lambda x=x, name=name, given=given: getattr(x, name)(*given) for given in arguments]
     for key in (0, ..., index[0], mask):
         yield "setitem", [lambda x=x, key=key: x.__setitem__(key, 1)]

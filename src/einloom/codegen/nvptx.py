@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from einloom.codegen.instructions import scalar_type, vector_of
 from einloom.codegen.printer import Printer, type_of
 from einloom.compiler.plan import GridKernel
 from einloom.ir.dtype import bfloat16, bool_, float16, float32
@@ -45,12 +44,6 @@ class _GpuPrinter(Printer):
             word = self.call("i32", "llvm.nvvm.shfl.sync.bfly.i32", *[("i32", each) for each in arguments])
             moved = self.emit(f"insertelement {kind} {moved}, i32 {word}, i32 {place}")
         return self.emit(f"bitcast {kind} {moved} to {type_of(x)}")
-
-    def op_vector(self, value: Value, *lanes: Value) -> str:
-        kind, built = vector_of(scalar_type(value.dtype), value.lanes), "poison"
-        for place, lane in enumerate(lanes):
-            built = self.emit(f"insertelement {kind} {built}, {self.typed(lane)}, i32 {place}")
-        return built
 
     def op_maximum(self, value: Value, a: Value, b: Value, beats: str = "ogt") -> str:
         if value.dtype is not float32 or self.target.cpu < "sm_80":

@@ -226,6 +226,12 @@ class Printer:
         first = self.emit(f"insertelement {kind} poison, {self.typed(x)}, i32 0")
         return self.emit(f"shufflevector {kind} {first}, {kind} poison, <{value.lanes} x i32> zeroinitializer")
 
+    def op_vector(self, value: Value, *lanes: Value) -> str:
+        vector = "poison"
+        for place, lane in enumerate(lanes):
+            vector = self.emit(f"insertelement {type_of(value)} {vector}, {self.typed(lane)}, i32 {place}")
+        return vector
+
     def op_shuffle(self, value: Value, a: Value, b: Value) -> str:
         if value.lanes == 1:
             return self.emit(f"extractelement {self.typed(a)}, i32 {value.detail[0]}")

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from einloom.compiler.stage import is_inside
 from einloom.compiler.target import Target
 from einloom.ir.expr import Load
 from einloom.ir.index import Axis, Conditions, Index, volume
@@ -14,6 +15,8 @@ from einloom.ir.index import Axis, Conditions, Index, volume
 SHUFFLED_STRIDE = 4  # the longest stride that wide loads and a shuffle serve better than a gather
 TRANSPOSE_COST = 5  # for each vector
 UNROLLED_TERMS = 9
+MISPREDICTION = 20  # at the end of a loop whose length the data decide
+SHORT_RUN = 16  # the average length up to which that matters
 
 
 @dataclass(frozen=True)
@@ -39,16 +42,11 @@ class Access:
         """Whether a packed copy of what it reads can be kept from call to call."""
         return self.load.source.is_steady and self.is_plain
 
-    @property
-    def is_inside(self) -> bool:
-        """Whether it is in bounds at every point of its axes."""
-        return all(index.low >= 0 and index.high < size for index, size in zip(self.load.index, self.load.source.shape))
-
     @cached_property
     def is_plain(self) -> bool:
         """Whether each point of its axes reads an element of its own, in bounds: a copy is then no larger."""
         reach = self.address.high - self.address.low + 1
-        return self.address.is_affine and self.is_inside and volume(self.address.axes) <= reach
+        return self.address.is_affine and is_inside(self.load) and volume(self.address.axes) <= reach
 
     def has_dimension(self, axis: Axis) -> bool:
         """Whether `axis` is one dimension of the source, so that permuting the source can make it contiguous."""

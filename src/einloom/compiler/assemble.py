@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from einloom.compiler.flatten import flat
 from einloom.compiler.group import Unit
 from einloom.compiler.lift import lift
-from einloom.compiler.localise import Tiled, localise
+from einloom.compiler.localise import localise
 from einloom.compiler.memory import pack
 from einloom.compiler.plan import Carry, Check, Cursor, GridLaunch, HostCall, Launch, Place, Plan, Repeat
 from einloom.compiler.schedule import choose_schedule
 from einloom.compiler.stage import Opaque, Packed, Program, Stage, Steady, nbytes, new_buffer, stage, store
 from einloom.compiler.target import Target
+from einloom.compiler.tiled import Tiled
 from einloom.compiler.tiling import Group, alone
 from einloom.ir import graph
 from einloom.ir.dtype import uint8

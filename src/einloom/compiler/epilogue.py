@@ -11,10 +11,12 @@ from dataclasses import replace
 from einloom.compiler.dag import Dag
 from einloom.compiler.inline import MAX_SIZE, rounded
 from einloom.compiler.schedule import choose_schedule
+from einloom.compiler.segment import conditions_of
 from einloom.compiler.stage import Program, Stage, Step, address
 from einloom.compiler.target import Target
 from einloom.ir import expr as ex
-from einloom.ir.expr import Expr
+from einloom.ir.expr import Expr, Load
+from einloom.ir.graph import Node
 from einloom.ir.index import Axis, Index, indices, ravel
 from einloom.ir.rewrite import Rewriter, moved
 
@@ -63,21 +65,47 @@ def _attached(producer: Stage, consumer: Stage, program: Program, target: Target
     return merged if len(merged.stores) <= MAX_STORES else None
 
 
+def _beside(first: Stage, second: Stage, program: Program) -> Stage | None:
+    if first.axes != second.axes or len({*first.parts, *second.parts}) > MAX_SIZE:
+        return None
+    merged = replace(first, stores=first.stores + second.stores)
+    alike = len({address(each.place, program.strides) for each in merged.stores}) == 1
+    return merged if alike and len(merged.stores) <= MAX_STORES and not conditions_of(merged) else None
+
+
+def _movable(program: Program) -> list[Stage]:
+    """The copy that a scatter starts from may yet be dropped, and a check has to run before any write."""
+    stages = [step for step in program.steps if isinstance(step, Stage)]
+    apart = {*program.checks, *(each.updates for each in stages)}
+    return [each for each in stages if not each.updates and not each.selects and apart.isdisjoint(each.writes)]
+
+
 def attach_epilogues(program: Program, target: Target) -> Program:
     dag: Dag[Step] = Dag(program.steps)
-    # The copy that a scatter starts from may yet be dropped, and a check has to run before any write.
-    apart = {*program.checks, *(step.updates for step in program.steps if isinstance(step, Stage))}
-
-    def movable(step: Step) -> bool:
-        return isinstance(step, Stage) and not step.updates and not step.selects and apart.isdisjoint(step.writes)
-
-    for consumer in program.steps:
-        if not isinstance(consumer, Stage) or consumer.reduction or not movable(consumer):
-            continue
+    movable = set(stages := _movable(program))
+    for consumer in (each for each in stages if not each.reduction):
         for producer in sorted(dag.parents[consumer], key=dag.rank.__getitem__, reverse=True):
-            if isinstance(producer, Stage) and movable(producer) and not dag.separated(producer, consumer):
-                merged = _attached(producer, consumer, program, target)
-                if merged:
-                    dag.merge(producer, consumer, merged)
-                    break
+            if not isinstance(producer, Stage) or producer not in movable or dag.separated(producer, consumer):
+                continue
+            if merged := _attached(producer, consumer, program, target):
+                dag.merge(producer, consumer, merged)
+                movable.add(merged)
+                break
     return program.pruned(dag.items())
+
+
+def join_siblings(program: Program) -> Program:
+    """Joins the pointwise stages that read the same element at each point, as the gradients of one operation do."""
+    dag: Dag[Step] = Dag(program.steps)
+    readers: dict[Load, Node] = {}  # something that the last reader of each load writes
+    for step in (each for each in _movable(program) if not each.reduction):
+        whole = [load for load in step.loads if len(load.axes) == len(step.axes)]
+        for other in (dag.writer[readers[load]] for load in whole if load in readers):
+            assert isinstance(other, Stage)
+            early, late = sorted((other, step), key=dag.rank.__getitem__)
+            independent = late not in dag.children[early] and not dag.separated(early, late)
+            if independent and (merged := _beside(other, step, program)):
+                dag.merge(early, late, merged)
+                break
+        readers.update(dict.fromkeys(whole, step.writes[0]))
+    return replace(program, steps=tuple(dag.items()))

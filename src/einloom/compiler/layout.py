@@ -23,7 +23,7 @@ from einloom.compiler.stage import (
     store,
 )
 from einloom.compiler.target import Target
-from einloom.ir.expr import Expr, guard
+from einloom.ir.expr import Expr, Load, guard
 from einloom.ir.graph import Input, Node
 from einloom.ir.index import Axis, Index, indices, make_axes, volume, within
 from einloom.ir.rewrite import Rewriter
@@ -37,14 +37,26 @@ def _preferred_axis(step: Stage, wanted: dict[Node, int]) -> Axis | None:
     return next((_innermost(each.index[wanted[each.target]]) for each in step.stores if each.target in wanted), None)
 
 
+def _channels(load: Load, step: Stage) -> int | None:
+    """If a load reads short windows, the one dimension that the reduction runs along whole."""
+    whole = [dim for dim, index in enumerate(load.index) if index.atom in step.over]
+    slides = any(1 < volume(index.axes & {*step.over}) < volume(index.axes - {*step.over}) for index in load.index)
+    return whole[0] if slides and len(whole) == 1 and load.source.shape[whole[0]] >= 8 else None
+
+
 def _wanted_dims(steps: Sequence[Step], pinned: set[Node]) -> dict[Node, int]:
-    """The dimension to keep contiguous, for buffers that meet a row-major one through light stages."""
+    """The dimension to keep contiguous, for buffers that meet a row-major one or a convolution through light stages."""
     wanted = {}
     for node in pinned:
         if long := [dim for dim, extent in enumerate(node.shape) if extent > 1]:
             wanted[node] = long[-1]
     for step in reversed(steps):
-        if not isinstance(step, Stage) or volume(step.over) > UNROLLED_TERMS:
+        if not isinstance(step, Stage):
+            continue
+        if volume(step.over) > UNROLLED_TERMS:
+            for load in step.loads:
+                if (dim := _channels(load, step)) is not None:
+                    wanted.setdefault(load.source, dim)
             continue
         inputs = [load for load in step.loads if isinstance(load.source, Input) and len(load.axes) > 1]
         along = (_innermost(address(load, {})) for load in sorted(inputs, key=lambda load: -volume(load.axes)))

@@ -6,13 +6,13 @@ import math
 from collections.abc import Hashable
 from functools import reduce
 
-from einloom.compiler.access import SHUFFLED_STRIDE, UNROLLED_TERMS, last_passes
+from einloom.compiler.access import SHORT_RUN, SHUFFLED_STRIDE, UNROLLED_TERMS, last_passes
 from einloom.compiler.flatten import Flat
 from einloom.compiler.inline import SafeLookups
 from einloom.compiler.kernel import Kernel, Level, Nest, Param, Pointer, Scaled, Span
-from einloom.compiler.localise import Cut, Local, Tiled
 from einloom.compiler.stage import Store, nbytes
 from einloom.compiler.target import Target
+from einloom.compiler.tiled import Cut, Local, Tiled
 from einloom.ir.expr import Apply, Expr, Guard, Load, Position, Reduce, loads
 from einloom.ir.index import UNBOUNDED, Atom, Axis, Clamp, Div, Index, Lookup, Mod, fixed, volume
 from einloom.ir.rewrite import Rewriter
@@ -163,6 +163,8 @@ class _Lifter:
             and width - schedule.lanes < axis.extent < width
         ):
             interior, last = False, (unroll,)
+        elif local.stage.is_ragged and axis is schedule.vector and axis in schedule.over:
+            interior = local.stage.terms > SHORT_RUN
         whole = axis.extent == width and (not edges or axis is not schedule.vector) and not block
         if whole and not varying and not peeled:
             return Level(self.axis(axis), fixed(width), unroll, True, False, (), None)

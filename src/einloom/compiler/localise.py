@@ -1,31 +1,27 @@
-"""Rewrites a group for one tile of work: local axes, scratch memory, packed panels and partial reductions."""
+"""Rewrites a group for one tile of work: local axes, scratch memory, segments and partial reductions."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from einloom.compiler.access import Access, Schedule, transposed
 from einloom.compiler.flatten import Flat, flat_load, join_axes
+from einloom.compiler.panels import View, pack_panels
 from einloom.compiler.schedule import choose_schedule
 from einloom.compiler.segment import Segment, conditions_of, segments
-from einloom.compiler.stage import Packed, Stage, dense_strides, extent_of, new_buffer, stage, store
+from einloom.compiler.stage import Stage, dense_strides, extent_of, is_inside, new_buffer, store
 from einloom.compiler.target import Target
-from einloom.compiler.tiling import Group, Tile, Tiler, alone
+from einloom.compiler.tiled import TILE_IDS, Cut, Local, Tiled
+from einloom.compiler.tiling import Group, Tiler, alone
 from einloom.ir import expr as ex
-from einloom.ir import graph
 from einloom.ir.expr import Expr, Load
-from einloom.ir.graph import Input, Node
+from einloom.ir.graph import Node
 from einloom.ir.index import (
-    ZERO,
     Axis,
-    Conditions,
     Index,
     clamp,
     fixed,
     indices,
-    make_axes,
     next_id,
     row_major,
     volume,
@@ -35,65 +31,6 @@ from einloom.ir.reduction import REDUCTIONS
 from einloom.ir.rewrite import Rewriter
 
 SEGMENTED_POINTS = 1024  # a smaller stage is not worth the code of several parts
-_TILE_IDS = 1000  # above the ids of any stage's own axes
-
-
-class Cut:
-    """The variables through which stages see a tile. `kernel.Span` explains them."""
-
-    def __init__(self, tile: Tile, place: int) -> None:
-        self.tile = tile
-        first = _TILE_IDS + 5 * place
-        self.number, self.origin = Axis(first, max(tile.tasks, 2)), Axis(first + 1, tile.extent)
-        self.count = Axis(first + 2, tile.size + 1)
-        self.before, self.after = Axis(first + 3, tile.extent), Axis(first + 4, tile.extent)
-        self.stepped = tile.size < tile.chunk
-
-
-@dataclass
-class Local:
-    """A stage within one tile. An axis with an entry in `extents` is shorter in the last tile."""
-
-    stage: Stage
-    schedule: Schedule
-    extents: dict[Axis, Index]
-    panel: int = 0
-    period: int | None = None
-    in_bounds: bool = False
-    when: Conditions = ()
-    padded: list[Flat] = field(default_factory=list)
-
-
-@dataclass
-class Tiled:
-    """A group ready to be lifted. `finish` holds the stages that merge the chunks of its reductions."""
-
-    cuts: list[Cut]
-    cycles: float
-    prologue: list[Local] = field(default_factory=list)
-    body: list[Local] = field(default_factory=list)
-    scratch: list[Flat] = field(default_factory=list)
-    finish: list[Stage] = field(default_factory=list)
-
-    @property
-    def tasks(self) -> int:
-        return math.prod(cut.tile.tasks for cut in self.cuts)
-
-    def new_scratch(self, length: int, like: Expr | Node) -> Flat:
-        self.scratch.append(Flat(new_buffer([length], like.dtype), length))
-        return self.scratch[-1]
-
-
-def _needs_packing(access: Access, local: Local, ragged: bool, target: Target) -> bool:
-    vector, axes = local.schedule.vector, [axis for axis in access.address.axes if axis.id < _TILE_IDS]
-    assert vector is not None
-    if access.step(vector) != 1 or access.load.source.dtype is not access.load.dtype:
-        return True
-    if target.vector_bytes < 64 and ragged:  # with no mask registers, the last vector needs padding
-        return True
-    reach = 1 + sum(access.step(axis) * axis.high for axis in axes if axis in local.stage.over or axis is vector)
-    one_panel = access.step(local.schedule.over[-1]) <= local.schedule.width(vector)
-    return not one_panel and reach * access.load.dtype.itemsize > target.level1
 
 
 class _Localiser:
@@ -145,9 +82,6 @@ class _Localiser:
 
         if schedule.panels and made.reduction:
             assert schedule.vector is not None
-            panels = [
-                Access(load, load.index[0], True) for a in schedule.panels if isinstance(load := to(a.load), Load)
-            ]
             moved = replace(
                 schedule,
                 loops=renamed(schedule.loops),
@@ -157,30 +91,10 @@ class _Localiser:
                 peeled=to.indices(schedule.peeled),
                 staggered=schedule.staggered and local[schedule.staggered],
             )
-            safe = bool(made.reduction.conditions) and all(
-                each.is_inside for each in schedule.accesses if each.repeated
-            )
-            result = Local(made, moved, extents, in_bounds=safe)
-            ragged = schedule.vector.extent % schedule.lanes > 0
-            for before, access in zip(schedule.panels, panels):
-                reused = volume(whole.axes + whole.over) // volume(before.address.axes)
-                worth = access.step(local[schedule.vector]) != 1 or reused >= 64
-                aligned = all(
-                    cut.tile.size % schedule.lanes == 0 or cut.tile.size == axis.extent
-                    for axis, cut in cuts.items()
-                    if axis is schedule.vector
-                )
-                fits = (
-                    len(panels) == 1 and aligned and not any(schedule.vector in each.axes for each in schedule.peeled)
-                )
-                once = before.is_steady or (
-                    before.is_plain and self.repacked(access) and before.load.source not in self.group.writes
-                )
-                if fits and once and before.span > 1:
-                    self.read_packed(before, access, schedule, result, cuts, local)
-                elif before.is_plain and worth and _needs_packing(access, result, ragged, self.target):
-                    self.pack(access, result, before.load.source in self.group.writes)
-            self.tiled.body.append(result)
+            inside = all(is_inside(each.load) for each in schedule.accesses if each.repeated)
+            product = Local(made, moved, extents, in_bounds=inside and bool(made.reduction.conditions))
+            pack_panels(self.tiled, self.group, whole, product, View(cuts, local, to), self.target)
+            self.tiled.body.append(product)
             return
         divisible = [axis for axis in reversed(schedule.loops) if local[axis].extent > 1]
         for segment in segments(whole, divisible if volume(whole.axes) >= SEGMENTED_POINTS else []):
@@ -204,80 +118,6 @@ class _Localiser:
             made = made.rewritten(_Shifter(move))
         made = join_axes(made, extents)
         self.tiled.body.append(Local(made, choose_schedule(made, {}, self.target), extents, when=tuple(when)))
-
-    def repacked(self, access: Access) -> bool:
-        """Whether several tasks would each pack the same panels, since none can keep them."""
-        stepped = any(cut.stepped and cut.origin in access for cut in self.tiled.cuts)
-        return stepped and math.prod(cut.tile.tasks for cut in self.tiled.cuts if cut.origin not in access) >= 3
-
-    def read_packed(
-        self,
-        whole: Access,
-        access: Access,
-        schedule: Schedule,
-        user: Local,
-        cuts: dict[Axis, Cut],
-        local: dict[Axis, Axis],
-    ) -> None:
-        """Has `user` read a whole copy, in panels one vector wide: those suit a register tile of any shape."""
-        vector, lanes, source = schedule.vector, schedule.lanes, whole.load.source
-        assert vector is not None
-        outer = [axis for axis in schedule.loops if axis in whole and axis is not vector]
-        terms = [axis for axis in schedule.over if axis in whole]
-        shape = [*(axis.extent for axis in outer), -(-vector.extent // lanes), *(axis.extent for axis in terms), lanes]
-        own, strides = make_axes(shape), row_major(shape)
-        column = own[len(outer)].index * lanes + own[-1].index
-        to = Rewriter(
-            dict(zip([*outer, vector, *terms], [*indices(own[: len(outer)]), column, *indices(own[len(outer) + 1 :])]))
-        )
-        element = Input(0, (source.size,), source.dtype)[[to.index(whole.address)]]
-        packing = graph.formula(own, ex.guard([vector.extent - 1 - column], element), source.dtype)
-        copy = Packed(source.buffer if isinstance(source, Flat) else source, packing)
-
-        def origin(axis: Axis) -> Index:
-            return cuts[axis].origin.index if axis in cuts else ZERO
-
-        panel, lane = divmod(local[vector].index, lanes)
-        before, after = ([origin(axis) + local[axis].index for axis in axes] for axes in (outer, terms))
-        place = weighted([*before, panel, *after, lane], strides) + origin(vector) * volume(terms)
-        user.stage = user.stage.rewritten(Rewriter(known={access.load: Load(Flat(copy, copy.size), (place,))}))
-        user.panel = lanes
-        user.padded.append(Flat(copy, copy.size))
-
-    def pack(self, access: Access, user: Local, changes: bool) -> None:
-        """Has `user` read a load from a copy in which each register tile's terms are consecutive."""
-        schedule, vector = user.schedule, user.schedule.vector
-        assert vector is not None
-        width = schedule.width(vector)
-        outer = [axis for axis in schedule.loops if axis in access and axis is not vector]
-        terms = [axis for axis in schedule.over if axis in access]
-        if any(vector in condition.axes for condition in schedule.peeled):  # then vectors start anywhere
-            panel, lane, width = ZERO, vector.index, vector.extent
-        else:
-            panel, lane = divmod(vector.index, width)
-            user.panel = width
-        shape = [*(axis.extent for axis in outer), panel.high + 1, *(axis.extent for axis in terms), width]
-        memory = self.tiled.new_scratch(math.prod(shape), access.load)
-        place = Load(memory, (weighted([*indices(outer), panel, *indices(terms), lane], row_major(shape)),))
-        user.stage = user.stage.rewritten(Rewriter(known={access.load: place}))
-
-        axes = sorted([*outer, *terms, vector], key=access.step, reverse=True)
-        if access.step(vector) > 1 and access.step(axes[-1]) == 1 and axes[-1].extent >= 4:
-            copying = transposed(axes, axes[-1], vector, schedule.lanes, along_source=True)
-        else:
-            loops = (*(axis for axis in axes if axis is not vector), vector)
-            copying = Schedule(0, loops, (), vector, schedule.lanes, {vector: schedule.unroll[vector]})
-        packer = Local(stage(axes, store(memory, place.index, access.load)), copying, user.extents, user.panel)
-        if user.panel:
-            user.padded.append(memory)
-            packer.padded.append(memory)
-        used = [cut.origin in access for cut in self.tiled.cuts]
-        if changes or any(cut.stepped and uses for cut, uses in zip(self.tiled.cuts, used)):
-            self.tiled.body.append(packer)
-        else:
-            last = max((place for place, uses in enumerate(used) if uses), default=-1)
-            packer.period = math.prod(cut.tile.tasks for cut in self.tiled.cuts[last + 1 :])
-            self.tiled.prologue.append(packer)
 
     def partial(self, whole: Stage, made: Stage, cut: Cut, to: Rewriter, local: dict[Axis, Axis]) -> Stage:
         """Rewrites a stage whose reduction is cut, so that it carries its state from one piece to the next."""
@@ -317,7 +157,7 @@ class _Shifter(Rewriter):
     """Moves axes to the origins of tiles. The origins are not loops of the stage."""
 
     def loops(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
-        return tuple(axis for axis in super().loops(axes) if axis.id < _TILE_IDS)
+        return tuple(axis for axis in super().loops(axes) if axis.id < TILE_IDS)
 
 
 def localise(group: Group, strides: Mapping[Node, tuple[int, ...]], outside: Container[Node], target: Target) -> Tiled:

@@ -7,12 +7,13 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from einloom.compiler.assemble import assemble
-from einloom.compiler.epilogue import attach_epilogues
+from einloom.compiler.epilogue import attach_epilogues, join_siblings
 from einloom.compiler.group import form_groups
 from einloom.compiler.inline import inline
 from einloom.compiler.inplace import reuse_memory
 from einloom.compiler.layout import choose_layouts
 from einloom.compiler.plan import Plan
+from einloom.compiler.prepare import prepare_reductions
 from einloom.compiler.sequence import sequenced
 from einloom.compiler.target import Target
 from einloom.ir.graph import Node, Scan
@@ -47,8 +48,10 @@ def make_plan(
     updates = updates or {}
     roots, count = sequenced([*results, *updates.values(), *checks]), len(results) + len(updates)
     program = inline(roots[:count], roots[count:], steady)
+    program = prepare_reductions(program)
     program = choose_layouts(program, target)
     program = attach_epilogues(program, target)
+    program = join_siblings(program)
     program, units = form_groups(program, target)
     fresh, new_values = program.outputs[: len(results)], program.outputs[len(results) :]
     units, homes = reuse_memory(program, units, dict(zip(new_values, updates)), target)

@@ -11,7 +11,7 @@ from einloom.ir import expr as ex
 from einloom.ir.dtype import DType
 from einloom.ir.expr import Apply, Expr, Guard, Load, Reduce
 from einloom.ir.graph import Host, Input, Node, Scan, Shape
-from einloom.ir.index import Axis, Conditions, Index, indices, make_axes, row_major, weighted
+from einloom.ir.index import Axis, Conditions, Index, indices, make_axes, row_major, volume, weighted
 from einloom.ir.interned import Interned
 from einloom.ir.reduction import SELECTIONS
 from einloom.ir.rewrite import Rewriter
@@ -139,6 +139,9 @@ class Stage:
         bounds = [each for each in self.reduction.conditions if each.lookups] if self.reduction else []
         self.is_ragged = any(each.stride(axis) for each in bounds for axis in self.over)
         self.ragged = {axis for each in bounds for axis in each.axes if self.is_ragged and axis not in self.over}
+        offsets = ex.loads(expr for each in bounds for expr in each.lookups if self.is_ragged)
+        rows = max((load.source.size for load in offsets if load.axes), default=volume(self.ragged))
+        self.terms = max(volume(axis for axis in self.over if axis not in self.ordered) // rows, 1)
         self.running = _running(self.reduction) if self.reduction else None
         self.writes = [each.target for each in self.stores]
         self.reads = list(dict.fromkeys([load.source for load in self.loads]))
@@ -221,6 +224,11 @@ class Program:
             needed.update(step.reads)
             kept.append(step)
         return replace(self, steps=tuple(reversed(kept)))
+
+
+def is_inside(load: Load) -> bool:
+    """Whether a load is in bounds at every point of its axes."""
+    return all(index.low >= 0 and index.high < size for index, size in zip(load.index, load.source.shape))
 
 
 def address(load: Load, strides: Mapping[Node, tuple[int, ...]]) -> Index:

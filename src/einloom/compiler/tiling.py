@@ -179,7 +179,8 @@ class Tiler:
             return 1
         cut = [stage for stage, axis in self.reducing.axes.items() if axis in stage.over]
         partial, schedules = sum(volume(stage.axes) for stage in cut), [self.group.schedules[stage] for stage in cut]
-        traffic = sum(access.span for schedule in schedules for access in schedule.accesses if access.repeated)
+        read = [access for schedule in schedules for access in schedule.accesses if access.repeated]
+        traffic = sum(access.span for access in read if access.load.source not in self.group.passed)
         if 4 * partial <= self.target.level2:  # then only time counts, and not memory
             traffic = max(traffic, int(sum(schedule.cycles for schedule in schedules)) // 2)
         most = max(traffic // (8 * partial), 1) if partial > 256 else MAX_CHUNKS

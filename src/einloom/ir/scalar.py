@@ -109,8 +109,11 @@ OPS: dict[str, ScalarOp] = {
     "trunc": ScalarOp(np.trunc),
     "round": ScalarOp(np.rint),
     "detach": ScalarOp(np.asarray, cost=0),
+    # The compiler's note on a term: it is never NaN unless the second operand, one value for all terms, is.
+    "vouched": ScalarOp(lambda x, witness: x, cost=0),
     "sqrt": ScalarOp(np.sqrt, lambda t, out, x: (t / (out + out),), cost=8),
     "exp": ScalarOp(np.exp, lambda t, out, x: (t * out,), cost=16),
+    "decay": ScalarOp(np.exp, lambda t, out, x: (t * out,), cost=12),  # exp, only up to 0
     "expm1": ScalarOp(np.expm1, lambda t, out, x: (t * x.apply("exp"),), cost=24),
     "log": ScalarOp(np.log, lambda t, out, x: (t / x,), cost=30),
     "log2": ScalarOp(np.log2, lambda t, out, x: (t / (x * math.log(2)),), cost=34),
@@ -121,7 +124,7 @@ OPS: dict[str, ScalarOp] = {
     "tanh": ScalarOp(np.tanh, lambda t, out, x: (t * ((1 - out) * (1 + out)),), cost=34),
     "atan": ScalarOp(np.arctan, lambda t, out, x: (t / (x * x + 1),), cost=30),
     "erf": ScalarOp(
-        _each(math.erf), lambda t, out, x: (t * (-x * x).apply("exp") * (2 / math.sqrt(math.pi)),), cost=40
+        _each(math.erf), lambda t, out, x: (t * (-x * x).apply("decay") * (2 / math.sqrt(math.pi)),), cost=40
     ),
     "normal_pdf": ScalarOp(
         lambda x: np.exp(x * x / -2) / math.sqrt(2 * math.pi), lambda t, out, x: (-t * x * out,), cost=14

@@ -27,7 +27,7 @@ def _activation(
 
 def _decay(x: Expr) -> Expr:
     """`exp(-|x|)`, with no kink in the derivative of what is built from it on the same side of 0."""
-    return (x < 0).where(x, -x).apply("exp")
+    return (x < 0).where(x, -x).apply("decay")
 
 
 def _logistic(x: Expr) -> Expr:
@@ -35,7 +35,7 @@ def _logistic(x: Expr) -> Expr:
 
 
 def _logistic_tail(x: Expr) -> Expr:
-    return x.apply("exp") / (1 + x.apply("exp"))
+    return x.apply("decay") / (1 + x.apply("decay"))
 
 
 def _gated(x: Expr, gate: Callable[[Expr], Expr]) -> Expr:

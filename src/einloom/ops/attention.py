@@ -53,7 +53,7 @@ class Pairs(NamedTuple):
         return where(mask, found, -math.inf) if operand(mask).dtype is bool_ else found + to(operand(mask), self.dtype)
 
     def weights(self, shifted: Tensor) -> Tensor:
-        return define(shifted.shape, lambda *i: ex.guard(self.visible(*i[-2:]), element(shifted, i).apply("exp")))
+        return define(shifted.shape, lambda *i: ex.guard(self.visible(*i[-2:]), element(shifted, i).apply("decay")))
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor | None = None, dropout_p: float = 0.0

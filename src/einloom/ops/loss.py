@@ -197,7 +197,7 @@ def binary_cross_entropy_with_logits(
     def formula(x: Expr, y: Expr, boost: Expr) -> Expr:
         # A certain and right prediction costs nothing, rather than 0 * inf.
         yes, no = ((share.eq(0) & z.eq(math.inf)).where(0, z) for share, z in ((y, -x), (1 - y, x)))
-        shared = (x < 0).where(x, -x).apply("exp").apply("log1p_unit")
+        shared = (x < 0).where(x, -x).apply("decay").apply("log1p_unit")
         return y * boost * ((x < 0).where(yes, 0) + shared) + (1 - y) * ((x < 0).where(0, no) + shared)
 
     check_same_shape(input, target)

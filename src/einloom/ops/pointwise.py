@@ -258,7 +258,7 @@ def logaddexp(input: Operand, other: Operand) -> Tensor:
     def formula(a: Expr, b: Expr) -> Expr:
         high, low = (a < b).where(b, a), (a < b).where(a, b)
         gap = (low.eq(-math.inf) | high.eq(math.inf) & low.eq(low)).where(-math.inf, low - high)
-        return high.eq(-math.inf).where(low.apply("detach"), high + gap.apply("exp").apply("log1p_unit"))
+        return high.eq(-math.inf).where(low.apply("detach"), high + gap.apply("decay").apply("log1p_unit"))
 
     return elementwise(formula, input, other, promote=floating)
 

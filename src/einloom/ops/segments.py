@@ -16,6 +16,7 @@ from einloom.ir.expr import Expr
 from einloom.ir.index import Index, indices, make_axes
 from einloom.ops.cast import to
 from einloom.ops.pointwise import where
+from einloom.ops.softmax import decay
 
 
 def looked_up(positions: Tensor, index: Sequence[Index], extent: int) -> Index:
@@ -62,7 +63,7 @@ class Segments(NamedTuple):
         wide = to(input, input.dtype.compute)
         peak = self.over("max", wide.detach())
         shifted = wide - rows_at(where(peak == -math.inf, 0, peak), self.ids)
-        total = self.over("sum", weights := shifted.exp())
+        total = self.over("sum", weights := decay(shifted))
         total = where(self.offsets[1:] > self.offsets[:-1], total.movedim(0, -1), 1).movedim(-1, 0)
         result = shifted - rows_at(total.log(), self.ids) if log else weights * rows_at(total.reciprocal(), self.ids)
         return to(result, input.dtype)

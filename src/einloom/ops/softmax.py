@@ -5,12 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from einloom.core.convert import operand
-from einloom.core.formula import floating
+from einloom.core.formula import elementwise, floating
 from einloom.core.operators import operator
 from einloom.core.tensor import Tensor
 from einloom.ops.cast import to
 
 __all__ = ["log_softmax", "softmax"]
+
+
+def decay(shifted: Tensor) -> Tensor:
+    """`exp` of values that are never above 0, which is quicker."""
+    return elementwise(lambda x: x.apply("decay"), shifted)
 
 
 def _shifted(input: Tensor, dim: int, dtype: Any) -> tuple[Tensor, Any]:
@@ -24,7 +29,7 @@ def _shifted(input: Tensor, dim: int, dtype: Any) -> tuple[Tensor, Any]:
 def softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
     """`exp(input)`, normalised to sum to 1 along `dim`."""
     shifted, dtype = _shifted(input, dim, dtype)
-    weights = shifted.exp()
+    weights = decay(shifted)
     return to(weights * weights.sum(dim, True).reciprocal(), dtype)
 
 
@@ -32,4 +37,4 @@ def softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
 def log_softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
     """The logarithm of `softmax`, computed without underflow."""
     shifted, dtype = _shifted(input, dim, dtype)
-    return to(shifted - shifted.exp().sum(dim, True).log(), dtype)
+    return to(shifted - decay(shifted).sum(dim, True).log(), dtype)

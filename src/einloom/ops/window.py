@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from operator import index
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from einloom.core.operators import operator
 from einloom.core.ordering import channels_last, follows
@@ -19,9 +19,11 @@ Sizes = int | Sequence[int]
 
 def per_dimension(name: str, value: Sizes, rank: int, least: int = 1) -> tuple[int, ...]:
     values = tuple(value) if isinstance(value, Sequence) else (value,)
-    if len(values) not in (1, rank) or not all(isinstance(each, Integral) and each >= least for each in values):
+    if len(values) not in (1, rank) or not all(
+        isinstance(each, SupportsIndex) and index(each) >= least for each in values
+    ):
         raise ValueError(f"{name} must be one integer or {rank} of them, each at least {least}, not {value!r}")
-    return tuple(map(int, values)) * (rank // len(values))
+    return tuple(map(index, values)) * (rank // len(values))
 
 
 @dataclass

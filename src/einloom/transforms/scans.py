@@ -53,7 +53,13 @@ def _inputs_to_stack(part: Node, varying: Container[Node], holes: Container[Node
         if node not in holes and (follows or expands(node)):
             wide.add(node)
     leaves = {node for node in graph.topological([part], holes) if node is not part and node not in wide}
-    return [node for node in graph.topological([part], leaves) if node in leaves and node in varying]
+
+    def behind(root: Node) -> list[Node]:
+        return [node for node in graph.topological([root], leaves) if node in leaves and node in varying]
+
+    # Pieces that are joined, such as the gradients of a cell's gates, take no less room than the whole.
+    leaves |= {node for node in part.sources if node.size <= sum(each.size for each in behind(node))}
+    return behind(part)
 
 
 def _total(steps: Node) -> Node:

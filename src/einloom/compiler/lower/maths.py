@@ -11,7 +11,7 @@ from fractions import Fraction
 
 from einloom.compiler.lower import coefficients as fit
 from einloom.compiler.target import Target
-from einloom.ir.dtype import SIGNED, float32, float64, int64, uint64
+from einloom.ir.dtype import SIGNED, float32, float64, int64, uint32, uint64
 from einloom.ir.loops import Value
 from einloom.ir.scalar import threefry
 
@@ -19,6 +19,7 @@ _MANTISSA = {32: 23, 64: 52}
 _BIAS = {32: 127, 64: 1023}
 _LN2 = Fraction(fit.LOG_TWO, 1 << 160)
 _HALF_PI = Fraction(1 << 1216, fit.TWO_OVER_PI)
+_EXP_RANGE = {32: (-104, 89), 64: (-746, 710)}
 _LARGE_ANGLE = 2.0**20
 
 
@@ -71,18 +72,45 @@ def _two_product(a: Value, b: Value | float) -> tuple[Value, Value]:
     return product, a.apply("fma", b, -product)
 
 
-def exp(target: Target, x: Value, correction: Value | None = None) -> Value:
+def _exp_parts(x: Value, bias: int, factor: float = 1, correction: Value | None = None) -> tuple[Value, Value, Value]:
+    """With `exp(x) = 2**n * rest`: `rest * factor`, `n`, and an integer whose lowest bits are `n + bias`."""
     bits = x.dtype.bits
-    x = _clamped(x, -104, 89) if bits == 32 else _clamped(x, -746, 710)
-    count, exponent = _nearest(x, 1 / math.log(2))
-    high, low = _LN2_PIECES[bits]
+    (high, low), magic = _LN2_PIECES[bits], 1.5 * 2.0 ** _MANTISSA[bits] + bias
+    shifted = x.muladd(1 / math.log(2), magic)
+    count = shifted - magic
     r = count.muladd(-high, x)
     r = count.muladd(-low, r) if correction is None else r + count.muladd(-low, correction)
-    unscaled = (r * r).muladd(_polynomial(r, fit.EXP[bits]), r) + 1
-    if x.lanes * x.dtype.itemsize == target.vector_bytes == 64:
-        return unscaled.apply("scale", count)
-    half = exponent >> 1  # in two steps, to reach subnormals and infinity
-    return unscaled * _power_of_two(half) * _power_of_two(exponent - half)
+    return _polynomial(r, [each * factor for each in (*fit.EXP[bits], 1, 1)]), count, shifted.bitcast(SIGNED[bits])
+
+
+def _scales(target: Target, x: Value) -> bool:
+    """Whether one instruction multiplies by any power of two."""
+    return x.lanes * x.dtype.itemsize == target.vector_bytes == 64
+
+
+def exp(target: Target, x: Value, correction: Value | None = None) -> Value:
+    bits = x.dtype.bits
+    rest, count, biased = _exp_parts(_clamped(x, *_EXP_RANGE[bits]), 2 * _BIAS[bits], correction=correction)
+    if _scales(target, x):
+        return rest.apply("scale", count)
+    half = (biased.cast(uint32 if bits == 32 else uint64) >> 1).cast(biased.dtype) << _MANTISSA[bits]
+    other = (biased << _MANTISSA[bits]) - half  # in two steps, to reach subnormals and infinity
+    return rest * half.bitcast(x.dtype) * other.bitcast(x.dtype)
+
+
+def _moderate_exp(target: Target, x: Value) -> Value:
+    """`exp`, from the bottom of its range up to 43. Raised by 64, the power of two is then always a normal number."""
+    bits = x.dtype.bits
+    if _scales(target, x):
+        rest, count, _ = _exp_parts(x, 0)
+        return rest.apply("scale", count)
+    rest, _, biased = _exp_parts(x, _BIAS[bits] + 64, 2.0**-64)
+    return rest * (biased << _MANTISSA[bits]).bitcast(x.dtype)
+
+
+def decay(target: Target, x: Value) -> Value:
+    lowest = _EXP_RANGE[x.dtype.bits][0]
+    return _moderate_exp(target, (x < lowest).where(lowest, x))
 
 
 def expm1(target: Target, x: Value) -> Value:
@@ -100,7 +128,7 @@ def expm1(target: Target, x: Value) -> Value:
 def tanh(target: Target, x: Value) -> Value:
     square = x * x
     small = (x * square).muladd(_polynomial(square, fit.TANH[x.dtype.bits]), x)
-    large = 1 - 2 / (exp(target, abs(x) * 2) + 1)
+    large = 1 - 2 / (_moderate_exp(target, (abs(x) > 20).where(20, abs(x)) * 2) + 1)
     return (abs(x) < 0.625).where(small, large).apply("copysign", x)
 
 
@@ -116,20 +144,16 @@ def erf(target: Target, x: Value) -> Value:
     bits = x.dtype.bits
     small = x.muladd(_polynomial(x * x, fit.ERF[bits]), x)
     size = _clamped(abs(x), 1, 6)
-    large = (-exp(target, -size * size)).muladd(_polynomial(1 / size - 0.5, fit.ERFC[bits]), 1)
+    large = (-_moderate_exp(target, -size * size)).muladd(_polynomial(1 / size - 0.5, fit.ERFC[bits]), 1)
     return (abs(x) < 1).where(small, large.apply("copysign", x))
 
 
 def _raised_gaussian(x: Value) -> Value:
     """`exp(-x * x / 2) * 2**64`, where NaN counts as infinity. That neither overflows nor is subnormal, so its power
     of two can go straight into its exponent."""
-    bits, square = x.dtype.bits, x * x
-    limit, (high, low) = 210 if bits == 32 else 1492, _LN2_PIECES[bits]
-    argument, magic = (square < limit).where(square, limit) * -0.5, 1.5 * 2.0 ** _MANTISSA[bits] + 64
-    shifted = argument.muladd(1 / math.log(2), magic)
-    r = (shifted - magic).muladd(-low, (shifted - magic).muladd(-high, argument))
-    unscaled = _polynomial(r, [*fit.EXP[bits], 1, 1]).bitcast(SIGNED[bits])
-    return (unscaled + (shifted.bitcast(SIGNED[bits]) << _MANTISSA[bits])).bitcast(x.dtype)
+    square, limit = x * x, 210 if x.dtype is float32 else 1492
+    rest, _, biased = _exp_parts((square < limit).where(square, limit) * -0.5, 64)
+    return (rest.bitcast(biased.dtype) + (biased << _MANTISSA[x.dtype.bits])).bitcast(x.dtype)
 
 
 def normal_pdf(target: Target, x: Value) -> Value:
@@ -268,6 +292,8 @@ def power(target: Target, x: Value, y: Value) -> Value:
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "relu": lambda target, x: (x < 0).where(0, x),
     "exp": exp,
+    "decay": decay,
+    "vouched": lambda target, x, witness: x,
     "expm1": expm1,
     "tanh": tanh,
     "atan": atan,

@@ -7,14 +7,14 @@ from functools import reduce
 from itertools import accumulate, pairwise
 
 from einloom.compiler.kernel import Kernel, Level, Nest, Param, Pointer, Routine, Span
-from einloom.compiler.lower.halves import convert
 from einloom.compiler.lower.interleave import interleaved
 from einloom.compiler.lower.point import Frame, Point, Row
 from einloom.compiler.lower.reduce import Reducer, bounds, tail_mask
 from einloom.compiler.lower.select import Selector
+from einloom.compiler.lower.shuffles import transpose, weave, woven
 from einloom.ir import expr as ex
 from einloom.ir.dtype import float64
-from einloom.ir.expr import Guard, Load, Reduce
+from einloom.ir.expr import Guard, Reduce
 from einloom.ir.index import Axis, Index
 from einloom.ir.loops import Builder, Cells, Value
 from einloom.ir.reduction import SELECTIONS
@@ -33,7 +33,7 @@ class _NestEmitter:
         nest, builder = self.nest, self.builder
         if depth == len(nest.loops):
             if nest.transposed:
-                self.transpose(points[0])
+                transpose(nest, points[0], self.rows)
             else:
                 self.compute(points, varying)
             return
@@ -177,9 +177,9 @@ class _NestEmitter:
                     self.builder.effect("prefetch", [point.address(place)])
             for point, state in zip(points, Reducer(self.nest, self.reduction, points, varying).run()):
                 point.values.update(zip(self.reduction.fields, state))
-        elif (groups := self.woven(points)) is not None:
+        elif (groups := woven(self.nest, points)) is not None:
             for group in groups:
-                self.weave(group)
+                weave(self.nest, group)
             return
         elif guard := self.costly_guard(points[0]):
             self.unless_refuted(guard, points)
@@ -210,32 +210,6 @@ class _NestEmitter:
             else:
                 point.store(self.nest.stores)
 
-    def woven(self, points: list[Point]) -> list[list[Point]] | None:
-        """The points, in groups whose strided stores together fill a run of memory."""
-        first, stores = points[0], self.nest.stores
-        for level in self.nest.loops if first.lanes > 1 else ():
-            steps = {(each.index[0].stride(level.axis), first.lane_step(each.index[0])) for each in stores}
-            unrolled = len({point.at[level.axis] for point in points}) == level.unroll > 1
-            if unrolled and steps == {(1, level.unroll)} and not any(s.conditions or s.accumulate for s in stores):
-                groups: dict[object, list[Point]] = {}
-                for point in points:
-                    groups.setdefault(tuple(at for axis, at in point.at.items() if axis is not level.axis), []).append(
-                        point
-                    )
-                return list(groups.values())
-        return None
-
-    def weave(self, group: list[Point]) -> None:
-        first, count, lanes = group[0], len(group), group[0].lanes
-        values = [[point.stored(each) for point in group] for each in self.nest.stores]
-        for each, vectors in zip(self.nest.stores, values):
-            pairs = [a.shuffle(b, range(2 * lanes)) for a, b in zip(vectors[::2], [*vectors[1::2], vectors[-1]])]
-            for part in range(count):
-                places = [divmod(place, count) for place in range(part * lanes, (part + 1) * lanes)]
-                value = pairs[0].shuffle(pairs[-1], [row * lanes + lane for lane, row in places])
-                tail = first.tail and first.tail.shuffle(first.tail, [lane for lane, _ in places])
-                replace(first, tail=tail).write(first.address(each.place).offset(part * lanes, value.dtype), value)
-
     def block_rows(self, depth: int, point: Point, extent: Value) -> None:
         """The rows of a transposition, a block at a time. `self.rows` counts those of a last, short block."""
         level = self.nest.loops[depth]
@@ -247,35 +221,6 @@ class _NestEmitter:
                 self.rows = extent - loop.end
                 self.descend(depth + 1, [point.moved(level.axis, loop.end)], frozenset())
                 self.rows = None
-
-    def transpose(self, first: Point) -> None:
-        """Copies one square block."""
-        nest, builder, size, rows = self.nest, self.builder, self.nest.lanes, self.rows
-        (store,), (row,), column = nest.stores, [level.axis for level in nest.loops if level.unroll > 1], nest.vector
-        assert isinstance(store.value, Load) and column is not None
-        corner, last = first.at[column][0], first.first(self.extents[column]) - 1
-        reader = replace(first, vector=row, tail=None, panel=0)
-        if rows:
-            reader.tail = tail_mask(reader, rows)
-        vectors = []
-        for offset in range(size):  # past the edge it reads the last column again, into lanes that are not stored
-            at = (corner + offset).minimum(last) if first.tail else corner
-            vectors.append(reader.moved(column, at, 0 if first.tail else offset).elements(store.value))
-            if nest.loops[-1].axis is row:  # each of these runs is short, and the next block's are far away
-                builder.effect("prefetch", [reader.moved(column, corner, offset + size).address(store.value)])
-        for _ in range(size.bit_length() - 1):
-            halves = [
-                [pick for lane in range(at, at + size // 2) for pick in (lane, lane + size)] for at in (0, size // 2)
-            ]
-            vectors = [a.shuffle(b, picks) for a, b in zip(vectors, vectors[size // 2 :]) for picks in halves]
-        for offset, vector in enumerate(vectors):
-            address = first.moved(row, first.at[row][0], offset).address(store.place)
-            dtype, target = store.target.dtype, first.frame.kernel.target
-            stored = (
-                vector if vector.dtype is dtype else convert(convert(vector, store.value.dtype, target), dtype, target)
-            )
-            with builder.when(rows > offset if rows else True):
-                first.within(store.target).write(address, stored)
 
 
 def _emit(nest: Nest, origin: Point) -> None:

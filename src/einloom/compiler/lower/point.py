@@ -200,8 +200,13 @@ class Point:
         """What a load reads, as it is stored."""
         assert isinstance(load.source, Pointer)
         builder, dtype, lanes = self.frame.builder, load.source.dtype, self.lanes
-        step, address = self.lane_step(load.index[0]), self.address(load)
-        mask = both(self.within(load.source).tail, self.predicate)
+        step, mask = self.lane_step(load.index[0]), both(self.within(load.source).tail, self.predicate)
+        if mask is None and (step is None or abs(step) > SHUFFLED_STRIDE) and self.gathers_by_lane(load):
+            assert self.vector is not None
+            base, offset = self.at[self.vector]
+            singles = [replace(self.moved(self.vector, base, offset + n), vector=None, lanes=1) for n in range(lanes)]
+            return builder.vector([point.elements(load, changing) for point in singles])
+        address = self.address(load)
         if self.predicate and mask and address.lanes == 1:
             # The start of the buffer is always there to read. Even a masked load is slow from an unmapped page.
             address = mask.any().where(address, self.frame.pointer(load.source))
@@ -221,6 +226,11 @@ class Point:
             address = address.offset(self.lane_numbers(step, int64), dtype) if step else address
             value = builder.load(address, dtype, lanes, mask, changing=changing)
         return value
+
+    def gathers_by_lane(self, load: Load) -> bool:
+        """Whether to work out each lane's address alone. Before AVX-512, LLVM would take a vector of them apart."""
+        simple = self.vector in load.axes and not self.panel and not load.children
+        return simple and self.lanes > 1 and self.frame.kernel.target.vector_bytes < 64
 
     def value(self, expr: Expr) -> Value:
         if expr not in self.values:

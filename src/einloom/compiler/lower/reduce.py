@@ -87,11 +87,13 @@ class Reducer:
             [[self.builder.var(part) for part in self.neutral()] for _ in range(copies)] for _ in points
         ]
         self.totals: list[Var] = []
+        self.drops_nan = False
         self.saw_nan: Var | None = None
         # Where a term keeps the adders busy, the sum goes to the multipliers, by a 1 that LLVM cannot see through.
         adds = any(isinstance(part, Apply) and part.op in ("add", "sub") for part in walk(reduction.term))
         frame, self.one = points[0].frame, None
-        if nest.tiled and adds and reduction.op == "sum" and reduction.dtype.is_floating_point:
+        vouched = isinstance(term := reduction.term[0], Apply) and term.op == "vouched"
+        if nest.tiled and adds and (reduction.op == "sum" or vouched) and reduction.dtype.is_floating_point:
             self.one = (frame.task >= 0).cast(reduction.dtype) if frame.kernel.target.vector_bytes > 16 else None
 
     def neutral(self) -> list[Value]:
@@ -136,7 +138,13 @@ class Reducer:
 
     def reduce_all(self) -> None:
         reduction, builder = self.reduction, self.builder
-        if self.nest.tiled and reduction.op in ("max", "min") and reduction.dtype.is_floating_point:
+        if isinstance(term := reduction.term[0], Apply) and term.op == "vouched":
+            doubtful = self.points[0].value(term.operands[1]).isnan().any()
+            for drops_nan, test in ((True, ~doubtful), (False, doubtful)):
+                self.drops_nan = drops_nan
+                with builder.when(test):
+                    self.descend(0, self.points)
+        elif self.nest.tiled and reduction.op in ("max", "min") and reduction.dtype.is_floating_point:
             # The one-instruction maximum drops NaN, so look for it on the side, and redo the tile if it shows.
             # Mask registers make tests cheap to combine. Without them, the marks stay in a vector.
             masks = self.points[0].frame.kernel.target.vector_bytes == 64
@@ -145,9 +153,10 @@ class Reducer:
                 if masks
                 else builder.const(0, SIGNED[reduction.dtype.bits], self.nest.lanes)
             )
-            saw_nan = self.saw_nan = builder.var(blank)
+            saw_nan = builder.var(blank)
+            self.drops_nan, self.saw_nan = True, saw_nan
             self.descend(0, self.points)
-            self.saw_nan = None
+            self.drops_nan, self.saw_nan = False, None
             with builder.when(saw_nan.get().cast(bool_).any()):
                 self.descend(0, self.points)
         else:
@@ -200,6 +209,9 @@ class Reducer:
         if axis is self.nest.vector:
             points = [replace(point, vector=axis, lanes=lanes) for point in points]
             width = lanes * level.unroll
+            if not level.interior:
+                self.masked_passes(level, points, start, stop)
+                return
             with builder.loop(start, stop - (width - 1), width, guarded) as loop:
                 for copy in interleaved(builder, range(level.unroll)):
                     self.accumulate(
@@ -227,6 +239,14 @@ class Reducer:
         else:
             with builder.loop(start, stop, 1, guarded) as loop:
                 self.descend(depth + 1, [point.moved(axis, loop.counter) for point in points])
+
+    def masked_passes(self, level: Level, points: list[Point], start: Value, stop: Value) -> None:
+        lanes = self.nest.lanes
+        with self.builder.loop(start, stop, lanes * level.unroll, guarded=True) as loop:
+            for copy in range(level.unroll):
+                tail = tail_mask(points[0], stop - loop.counter - copy * lanes)
+                moved = [replace(point.moved(level.axis, loop.counter, copy * lanes), tail=tail) for point in points]
+                self.accumulate(moved, self.copy(copy))
 
     def around_diagonal(self, points: list[Point], start: Value, stop: Value) -> None:
         """Runs the terms that all rows of a tile have together, and each row's few others alone."""
@@ -269,13 +289,15 @@ class Reducer:
             new: State
             if fused:
                 new = (inside.value(term.children[0]).muladd(inside.value(term.children[1]), old[0]),)
-            elif self.one:
+            elif self.one and reduction.op == "sum":
                 new = (inside.value(term).muladd(self.one, old[0]),)
-            elif self.saw_nan:
+            elif self.drops_nan:
                 value = inside.value(term)
+                if self.one and value.op in ("add", "sub"):  # a maximum needs the adders too
+                    value = value.operands[1].muladd(self.one if value.op == "add" else -self.one, value.operands[0])
                 new = (((value > old[0]) if reduction.op == "max" else (value < old[0])).where(value, old[0]),)
                 unchecked.append(value)
-                if len(unchecked) == 2 or point is points[-1]:
+                if self.saw_nan and (len(unchecked) == 2 or point is points[-1]):
                     ordered.append(unchecked[0].apply("ordered", unchecked[-1]))
                     unchecked.clear()
                     if self.saw_nan.lanes > 1:
