@@ -42,9 +42,9 @@ class Group:
         self.cycles = sum(schedule.cycles for schedule in self.schedules.values())
         self.has_panels = any(schedule.panels for schedule in self.schedules.values())
 
-    def streams(self, stage: Stage, axis: Axis) -> bool:
-        """Whether a stage walks through memory along `axis`."""
-        return any(a.step(axis) == 1 and a.load.source not in self.passed for a in self.schedules[stage].accesses)
+    def streams(self, stage: Stage, axis: Axis, step: int = 1) -> bool:
+        """Whether a stage walks through memory along `axis`, so many elements at a time."""
+        return any(a.step(axis) == step and a.load.source not in self.passed for a in self.schedules[stage].accesses)
 
 
 def alone(stage: Stage, schedule: Schedule) -> Group:
@@ -105,6 +105,9 @@ def _tile(group: Group, axes: Shared, target: Target) -> Tile:
             if panel_bytes > target.level1 and len(group.stages) > 1:
                 inner = schedule.loops[schedule.loops.index(axis) + 1 : -1]  # these reuse the panels as well
                 least = max(least, 24 // volume(inner))
+        elif (vector := schedule.vector) and vector in stage.axes and not group.has_panels:
+            if group.streams(stage, axis, vector.extent):  # it continues the vector axis, as pixels do their channels
+                least = max(least, 1024 // vector.extent)
     multiple = max(tiles or vectors or [math.lcm(*rows)])
     reduces = any(axis in stage.over for stage, axis in axes.items())
     return Tile(axes, extent, extent, extent, reduces, multiple, min(extent, max(least, multiple)))
