@@ -105,9 +105,9 @@ def _tile(group: Group, axes: Shared, target: Target) -> Tile:
             if panel_bytes > target.level1 and len(group.stages) > 1:
                 inner = schedule.loops[schedule.loops.index(axis) + 1 : -1]  # these reuse the panels as well
                 least = max(least, 24 // volume(inner))
-        elif (vector := schedule.vector) and vector in stage.axes and not group.has_panels:
-            if group.streams(stage, axis, vector.extent):  # it continues the vector axis, as pixels do their channels
-                least = max(least, 1024 // vector.extent)
+        elif schedule.vector in stage.axes and not group.has_panels:
+            run = schedule.vector.extent  # an axis may continue it in memory, as pixels do their channels
+            least = max(least, 1024 // run * group.streams(stage, axis, run))
     multiple = max(tiles or vectors or [math.lcm(*rows)])
     reduces = any(axis in stage.over for stage, axis in axes.items())
     return Tile(axes, extent, extent, extent, reduces, multiple, min(extent, max(least, multiple)))

@@ -8,6 +8,7 @@ from einloom.compiler.kernel import Nest
 from einloom.compiler.lower.halves import convert
 from einloom.compiler.lower.point import Point
 from einloom.compiler.lower.reduce import tail_mask
+from einloom.ir.dtype import uint8
 from einloom.ir.expr import Load
 from einloom.ir.loops import Value
 
@@ -55,6 +56,8 @@ def transpose(nest: Nest, first: Point, rows: Value | None) -> None:
         vectors.append(reader.moved(column, at, 0 if first.tail else offset).elements(store.value))
         if nest.loops[-1].axis is row:  # each of these runs is short, and the next block's are far away
             builder.effect("prefetch", [reader.moved(column, corner, offset + size).address(store.value)])
+        else:  # there may be more runs than hardware can follow
+            builder.effect("prefetch", [reader.moved(column, corner, offset).address(store.value).offset(128, uint8)])
     for _ in range(size.bit_length() - 1):
         halves = [[pick for lane in range(at, at + size // 2) for pick in (lane, lane + size)] for at in (0, size // 2)]
         vectors = [a.shuffle(b, picks) for a, b in zip(vectors, vectors[size // 2 :]) for picks in halves]
