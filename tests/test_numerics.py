@@ -175,3 +175,12 @@ def test_offsets_beyond_32_bits(wrap):
     memory[:: 2**30] = 1, 2, 4
     x = el.asarray(memory[:: 2**30])
     assert (wrap(el.sum)(x).item(), wrap(el.argmax)(x).item()) == (7, 2)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_long_float64_norms_out_of_range(dim):
+    sizes = np.array([1, 3e200, 3e-200, 0, 1e-160, np.inf, np.nan] * 5)
+    x = np.ascontiguousarray(np.moveaxis(sizes[:, None] * np.ones(400), 1, dim))
+    np.testing.assert_allclose(el.norm(x, dim=dim), sizes * 20, 1e-14)
+    np.testing.assert_allclose([el.norm(np.full(10**6, size)).item() for size in sizes[:7]], sizes[:7] * 1e3, 1e-12)
+    np.testing.assert_allclose(el.grad(el.norm)(np.full(400, 3e200)), 0.05, 1e-14)

@@ -15,8 +15,8 @@ from einloom.core.formula import (
     element,
     elementwise,
     node,
-    reduced,
     table,
+    with_derivative,
     wrap,
 )
 from einloom.core.operators import operator
@@ -25,13 +25,16 @@ from einloom.ir import expr as ex
 from einloom.ir import graph
 from einloom.ir.dtype import DType, float64, promote_types
 from einloom.ir.expr import Expr
-from einloom.ir.index import Axis, fixed, indices, make_axes, volume
+from einloom.ir.index import Axis, Index, fixed, indices, make_axes, volume
 from einloom.ops.cast import real, to
 from einloom.ops.nuclear import nuclear_norm
 from einloom.ops.pointwise import where
 from einloom.ops.reduce import Dims, split_axes
 
 __all__ = ["cdist", "dist", "frobenius_norm", "norm", "norm_except_dim", "pdist", "renorm"]
+
+
+LONG = 256  # terms, from which a float64 norm tries them unscaled first
 
 
 def _power(x: Expr, p: float) -> Expr:
@@ -45,22 +48,32 @@ def _p_norm(
 ) -> Tensor:
     """The norm of `x` over some axes. Terms are divided by the dominant one, unless their squares are `in_range`."""
 
-    def total(name: str, term: Expr) -> Expr:
-        return reduced(name, axes, over, term, term.dtype)[indices(axes)]
+    def total(name: str, term: Expr, *conditions: Index) -> Expr:
+        return graph.formula(axes, ex.reduce(name, over, [term], conditions))[indices(axes)]
+
+    def scaled(*conditions: Index) -> Expr:
+        peak = total("max" if p > 0 else "min", abs(x), *conditions).apply("detach")
+        scale = graph.formula(axes, ((peak > 0) & (peak < math.inf)).where(peak, 1))[indices(axes)]
+        ratio = abs(x / scale)
+        term = math.prod([ratio] * (int(p) - 1), start=ratio) if p in (2, 3, 4) else _power(ratio, p)
+        return _power(total("sum", term, *conditions), 1 / p) * scale
+
+    def stored(found: Expr) -> Tensor:
+        return wrap(graph.formula(axes, found.cast(dtype.compute), dtype))
 
     if not volume(over) and (p < 0 or p == math.inf):
         raise ValueError(f"there is no norm of order {p} over an empty dimension")
     if p in (0, 1) or math.isinf(p):
-        found = total("max" if p == math.inf else "min" if p < 0 else "sum", abs(x) if p else x.ne(0).cast(x.dtype))
-    elif p == 2 and in_range:
-        found = _power(total("sum", x * x), 0.5)
-    else:
-        peak = total("max" if p > 0 else "min", abs(x)).apply("detach")
-        scale = graph.formula(axes, ((peak > 0) & (peak < math.inf)).where(peak, 1))[indices(axes)]
-        ratio = abs(x / scale)
-        term = math.prod([ratio] * (int(p) - 1), start=ratio) if p in (2, 3, 4) else _power(ratio, p)
-        found = _power(total("sum", term), 1 / p) * scale
-    return wrap(graph.formula(axes, found.cast(dtype.compute), dtype))
+        name = "max" if p == math.inf else "min" if p < 0 else "sum"
+        return stored(total(name, abs(x) if p else x.ne(0).cast(x.dtype)))
+    if p == 2 and in_range:
+        return stored(_power(total("sum", x * x), 0.5))
+    if p != 2 or x.dtype is not float64 or volume(over) < LONG:
+        return stored(scaled())
+    # One pass is enough, except where the squares overflow, or those that underflow might count.
+    plain = total("sum", x * x)
+    fits = graph.formula(axes, (plain > 2.0**-900) & (plain < math.inf))[indices(axes)]
+    return with_derivative(stored(fits.where(plain.apply("sqrt"), scaled(-ex.lookup(fits, 2)))), stored(scaled()))
 
 
 def vector_norm(input: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
