@@ -21,7 +21,7 @@ def ratios(runner):
 
 
 def main():
-    compiled, eager = ratios("einloom"), ratios("einloom eager")
+    compiled = ratios("einloom")
     families = sorted(compiled, key=lambda family: geometric_mean(compiled[family]))
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "einloom"}
     figure, axes = plt.subplots(figsize=(7, 5.5), layout="constrained")
@@ -34,13 +34,13 @@ def main():
     axes.set_xlabel("Speed against the fastest peer: a dot for each case, a bar for the geometric mean")
     figure.savefig(DOCS / "performance.svg", metadata={"Date": None})
 
-    print("| Family | Cases | Mean | Worst | Eager mean |\n|---|---|---|---|---|")
+    print("| Family | Cases | Worst | `jit` | Eager | `aten` | NumPy inputs |", "|---" * 7 + "|", sep="\n")
+    interfaces = [compiled, *(ratios(f"einloom {name}") for name in ("eager", "aten", "numpy"))]
     for family in reversed(families):
-        found, plain = compiled[family], f"{geometric_mean(eager[family]):.2f}x" if family in eager else ""
-        print(f"| {family} | {len(found)} | {geometric_mean(found):.2f}x | {min(found):.2f}x | {plain} |")
-    means = [geometric_mean(map(geometric_mean, each.values())) for each in (compiled, eager)]
-    count = sum(map(len, compiled.values()))
-    print(f"| **All, equally weighted** | {count} | **{means[0]:.2f}x** | | **{means[1]:.2f}x** |")
+        means = [f"{geometric_mean(each[family]):.2f}x" if family in each else "" for each in interfaces]
+        print(f"| {family} | {len(compiled[family])} | {min(compiled[family]):.2f}x | {' | '.join(means)} |")
+    means = [f"**{geometric_mean(map(geometric_mean, each.values())):.2f}x**" for each in interfaces]
+    print(f"| **All, equally weighted** | {sum(map(len, compiled.values()))} | | {' | '.join(means)} |")
 
 
 if __name__ == "__main__":
