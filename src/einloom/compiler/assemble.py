@@ -168,10 +168,11 @@ def assemble(
         if isinstance(unit, Group):
             in_place = any(node in homes for node in unit.writes)
             buffers, key = _described(unit, program, outside)
-            if (key, in_place) in done:
-                pending += _repeated(*done[key, in_place], buffers)
+            if earlier := done.get((key, in_place)):
+                pending += _repeated(*earlier, buffers)
             else:
-                done[key, in_place] = steps, _ = list(_launches(unit, program, outside, target, in_place)), buffers
+                steps = list(_launches(unit, program, outside, target, in_place))
+                done[key, in_place] = steps, buffers
                 pending += steps
         elif isinstance(unit.node, Scan):
             body = compile_body(_with_steady_operands(unit.node))

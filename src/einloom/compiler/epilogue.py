@@ -73,16 +73,10 @@ def _beside(first: Stage, second: Stage, program: Program) -> Stage | None:
     return merged if alike and len(merged.stores) <= MAX_STORES and not conditions_of(merged) else None
 
 
-def _movable(program: Program) -> list[Stage]:
-    """The copy that a scatter starts from may yet be dropped, and a check has to run before any write."""
-    stages = [step for step in program.steps if isinstance(step, Stage)]
-    apart = {*program.checks, *(each.updates for each in stages)}
-    return [each for each in stages if not each.updates and not each.selects and apart.isdisjoint(each.writes)]
-
-
 def attach_epilogues(program: Program, target: Target) -> Program:
     dag: Dag[Step] = Dag(program.steps)
-    movable = set(stages := _movable(program))
+    stages = [each for each in program.movable if not each.selects]
+    movable = set(stages)
     for consumer in (each for each in stages if not each.reduction):
         for producer in sorted(dag.parents[consumer], key=dag.rank.__getitem__, reverse=True):
             if not isinstance(producer, Stage) or producer not in movable or dag.separated(producer, consumer):
@@ -98,7 +92,7 @@ def join_siblings(program: Program) -> Program:
     """Joins the pointwise stages that read the same element at each point, as the gradients of one operation do."""
     dag: Dag[Step] = Dag(program.steps)
     readers: dict[Load, Node] = {}  # something that the last reader of each load writes
-    for step in (each for each in _movable(program) if not each.reduction):
+    for step in (each for each in program.movable if not each.reduction):
         whole = [load for load in step.loads if len(load.axes) == len(step.axes)]
         for other in (dag.writer[readers[load]] for load in whole if load in readers):
             assert isinstance(other, Stage)

@@ -122,10 +122,8 @@ def _merged(first: Group, second: Group, via: Node, pairwise: bool, target: Targ
 
 def _gather(program: Program, schedules: dict[Stage, Schedule], pairwise: set[Node], target: Target) -> list[Unit]:
     dag: Dag[Unit] = Dag(alone(step, schedules[step]) if isinstance(step, Stage) else step for step in program.steps)
-    apart = {*program.checks, *(stage.updates for stage in schedules)}
-    movable = [stage for stage in schedules if not stage.updates and apart.isdisjoint(stage.writes)]
     return merge_along_edges(
-        dag, movable, lambda first, second, via: _merged(first, second, via, via in pairwise, target)
+        dag, program.movable, lambda first, second, via: _merged(first, second, via, via in pairwise, target)
     )
 
 

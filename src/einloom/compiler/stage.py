@@ -139,14 +139,19 @@ class Stage:
         bounds = [each for each in self.reduction.conditions if each.lookups] if self.reduction else []
         self.is_ragged = any(each.stride(axis) for each in bounds for axis in self.over)
         self.ragged = {axis for each in bounds for axis in each.axes if self.is_ragged and axis not in self.over}
-        offsets = ex.loads(expr for each in bounds for expr in each.lookups if self.is_ragged)
-        rows = max((load.source.size for load in offsets if load.axes), default=volume(self.ragged))
-        self.terms = max(volume(axis for axis in self.over if axis not in self.ordered) // rows, 1)
         self.running = _running(self.reduction) if self.reduction else None
         self.writes = [each.target for each in self.stores]
         self.reads = list(dict.fromkeys([load.source for load in self.loads]))
         if self.updates:
             self.reads.append(self.updates)
+
+    @cached_property
+    def terms(self) -> int:
+        """How many the reduction has for each output, on average. Ragged rows are counted whole, even in a tile."""
+        bounds = self.reduction.conditions if self.reduction and self.is_ragged else ()
+        offsets = ex.loads(expr for each in bounds for expr in each.lookups)
+        rows = max((load.source.size for load in offsets if load.axes), default=volume(self.ragged))
+        return max(volume(axis for axis in self.over if axis not in self.ordered) // rows, 1)
 
     @cached_property
     def places(self) -> list[Load]:
@@ -211,6 +216,14 @@ class Program:
     @property
     def visible(self) -> set[Node]:
         return {*self.outputs, *self.checks}
+
+    @property
+    def movable(self) -> list[Stage]:
+        """The stages that may merge with others. The copy that a scatter starts from may yet be dropped, and a check
+        has to run before any write."""
+        stages = [step for step in self.steps if isinstance(step, Stage)]
+        apart = {*self.checks, *(each.updates for each in stages)}
+        return [each for each in stages if not each.updates and apart.isdisjoint(each.writes)]
 
     def pruned(self, steps: Iterable[Step]) -> Program:
         """This program with other steps, less the stores that nothing reads."""

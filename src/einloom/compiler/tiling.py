@@ -236,6 +236,8 @@ class Tiler:
 
     def reread(self) -> list[Resident]:
         """The inputs that several stages of a group without products read, a tile of each at a time."""
+        if self.group.has_panels or len(self.group.stages) == 1:
+            return []
         readers = [
             (stage, access)
             for stage, schedule in self.group.schedules.items()
@@ -243,8 +245,7 @@ class Tiler:
             if access.load.source in self.group.reads and all(tile.axes[stage] in access for tile in self.parallel)
         ]
         counts = Counter(source for source, _ in {(access.load.source, stage) for stage, access in readers})
-        sources = [source for source in self.group.reads if counts[source] > 1 and not self.group.has_panels]
-        return [Resident(nbytes(source), self.tiles) for source in sources]
+        return [Resident(nbytes(source), self.tiles) for source in self.group.reads if counts[source] > 1]
 
     def spread(self) -> None:
         order = list(self.parallel)

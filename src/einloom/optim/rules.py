@@ -63,6 +63,10 @@ class SGD(Optimizer):
         parameter.sub_(gradient * settings["lr"])
 
 
+def _beta_settings(lr: float, betas: tuple[float, float], eps: float, weight_decay: float) -> dict[str, Any]:
+    return {"lr": lr, "betas": tuple(map(float, betas)), "eps": eps, "weight_decay": weight_decay}
+
+
 class _WithBetas(Optimizer):
     """Keeps a running mean of the gradient, and one of its size."""
 
@@ -102,7 +106,7 @@ class Adam(_WithBetas):
         decoupled_weight_decay: bool = False,
         **hints: Any,
     ) -> None:
-        settings = {"lr": lr, "betas": tuple(map(float, betas)), "eps": eps, "weight_decay": weight_decay}
+        settings = _beta_settings(lr, betas, eps, weight_decay)
         flags = {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(params, settings | flags, **hints)
 
@@ -147,7 +151,7 @@ class Adamax(_WithBetas):
         maximize: bool = False,
         **hints: Any,
     ) -> None:
-        settings = {"lr": lr, "betas": tuple(map(float, betas)), "eps": eps, "weight_decay": weight_decay}
+        settings = _beta_settings(lr, betas, eps, weight_decay)
         super().__init__(params, settings | {"maximize": maximize}, **hints)
 
     def update(self, parameter: Tensor, gradient: Tensor, settings: Settings) -> None:
@@ -174,7 +178,7 @@ class NAdam(_WithBetas):
         maximize: bool = False,
         **hints: Any,
     ) -> None:
-        settings = {"lr": lr, "betas": tuple(map(float, betas)), "eps": eps, "weight_decay": weight_decay}
+        settings = _beta_settings(lr, betas, eps, weight_decay)
         others = {"momentum_decay": momentum_decay, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(params, {**settings, **others, "maximize": maximize}, **hints)
 
@@ -204,7 +208,7 @@ class RAdam(_WithBetas):
         maximize: bool = False,
         **hints: Any,
     ) -> None:
-        settings = {"lr": lr, "betas": tuple(map(float, betas)), "eps": eps, "weight_decay": weight_decay}
+        settings = _beta_settings(lr, betas, eps, weight_decay)
         flags = {"maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(params, settings | flags, **hints)
 

@@ -92,8 +92,9 @@ class Reducer:
         # Where a term keeps the adders busy, the sum goes to the multipliers, by a 1 that LLVM cannot see through.
         adds = any(isinstance(part, Apply) and part.op in ("add", "sub") for part in walk(reduction.term))
         frame, self.one = points[0].frame, None
-        vouched = isinstance(term := reduction.term[0], Apply) and term.op == "vouched"
-        if nest.tiled and adds and (reduction.op == "sum" or vouched) and reduction.dtype.is_floating_point:
+        term = reduction.term[0]
+        self.witness = term.operands[1] if isinstance(term, Apply) and term.op == "vouched" else None
+        if nest.tiled and adds and (reduction.op == "sum" or self.witness) and reduction.dtype.is_floating_point:
             self.one = (frame.task >= 0).cast(reduction.dtype) if frame.kernel.target.vector_bytes > 16 else None
 
     def neutral(self) -> list[Value]:
@@ -138,8 +139,8 @@ class Reducer:
 
     def reduce_all(self) -> None:
         reduction, builder = self.reduction, self.builder
-        if isinstance(term := reduction.term[0], Apply) and term.op == "vouched":
-            doubtful = self.points[0].value(term.operands[1]).isnan().any()
+        if self.witness:
+            doubtful = self.points[0].value(self.witness).isnan().any()
             for drops_nan, test in ((True, ~doubtful), (False, doubtful)):
                 self.drops_nan = drops_nan
                 with builder.when(test):
