@@ -44,15 +44,11 @@ def _merged(first: Group, second: Group) -> Group | None:
 
 
 def form_groups(program: Program) -> list[Unit]:
-    stages = [step for step in program.steps if isinstance(step, Stage)]
     dag: Dag[Unit] = Dag(
         Group({step: Schedule(0, step.axes)}, [{step: axis} for axis in step.axes]) if isinstance(step, Stage) else step
         for step in program.steps
     )
-    apart = {*program.checks, *(stage.updates for stage in stages)}
-    plain = [
-        s for s in stages if not (s.updates or s.ordered or s.is_ragged or s.running) and apart.isdisjoint(s.writes)
-    ]
+    plain = [s for s in program.movable if not (s.ordered or s.is_ragged or s.running)]
     products = {stage: None for stage in plain if stage.reduction and contraction(flattened(stage))}
     movable = {stage: None for stage in plain if stage not in products}
     for product in products:
